@@ -1,0 +1,129 @@
+"""Which columns of a row drove its score: those whose repair lowers it most."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+MAX_COLUMNS = 1024
+MAX_REASONS = 3
+SUSPECTS = 6
+VALUES = 48
+# Rows repaired at once; each stands for 3 * SUSPECTS trial rows.
+CHUNK = 512
+
+
+@dataclass(frozen=True)
+class Columns:
+    """What is usual for each input. A column is a run of inputs, such as a category's indicators."""
+
+    edges: np.ndarray
+    mean: np.ndarray
+    spread: np.ndarray
+    precision: np.ndarray  # of the standardised inputs; empty for a very wide table
+    values: np.ndarray  # ascending values of each column on its own, so never a user's row
+
+    def __post_init__(self) -> None:
+        size = len(self.mean)
+        ordered = self.edges[0] == 0 and self.edges[-1] == size and (np.diff(self.edges) > 0).all()
+        shapes = (self.spread.shape, self.values.shape) == ((size,), (VALUES, size))
+        if not (ordered and shapes and self.precision.shape in ((0, 0), (size, size))):
+            raise ValueError("the column statistics do not fit together")
+
+
+def learn_columns(inputs: np.ndarray, edges: Sequence[int] | None = None) -> Columns:
+    """From shuffled, finite normal rows."""
+    sample, size = inputs[:8192].astype(np.float64), inputs.shape[1]
+    bounds = np.arange(size + 1) if edges is None else np.array(edges)
+    mean, spread = sample.mean(axis=0), sample.std(axis=0)
+    spread[spread < 1e-9] = 1
+    precision = np.empty((0, 0))
+    if size <= MAX_COLUMNS:
+        standard = (sample - mean) / spread
+        shrinkage = 0.01 + (size / len(sample)) ** 2
+        precision = np.linalg.inv(standard.T @ standard / len(sample) + shrinkage * np.eye(size))
+    ranks = ((np.arange(VALUES) + 0.5) / VALUES * len(sample)).astype(int)
+    runs = (sample[:, start:stop] for start, stop in pairwise(bounds))
+    values = np.hstack([run[np.lexsort(run.T[::-1])[ranks]] for run in runs])
+    return Columns(
+        bounds, *(array.astype(np.float32) for array in (mean, spread, precision, values))
+    )
+
+
+def blame(
+    inputs: np.ndarray, columns: Columns, score: Callable[[np.ndarray], np.ndarray], cut: float
+) -> np.ndarray:
+    """`[row, MAX_REASONS]` column numbers, the strongest first, padded with -1.
+
+    Columns with a non-finite input come first. Then the most helpful repair is made, again
+    and again, until the row is no longer flagged.
+    """
+    chunks = [
+        _blame(inputs[at : at + CHUNK], columns, score, cut) for at in range(0, len(inputs), CHUNK)
+    ]
+    return np.vstack([np.empty((0, MAX_REASONS), int), *chunks])
+
+
+def _blame(
+    inputs: np.ndarray, columns: Columns, score: Callable[[np.ndarray], np.ndarray], cut: float
+) -> np.ndarray:
+    rows = np.arange(len(inputs))
+    owner = np.repeat(np.arange(len(columns.edges) - 1), np.diff(columns.edges))
+    unreadable = np.logical_or.reduceat(~np.isfinite(inputs), columns.edges[:-1], axis=1)
+    current = np.where(unreadable[:, owner], columns.values[VALUES // 2], inputs)
+    suspicion, repairs = _repairs(current, columns)
+    suspects = np.argsort(-np.where(unreadable, np.inf, suspicion), axis=1, kind="stable")[
+        :, :SUSPECTS
+    ]
+    touched = owner == suspects[:, :, None]  # [row, suspect, input]
+    forced = np.take_along_axis(unreadable, suspects, axis=1)
+
+    def scores_after(base: np.ndarray, masks: np.ndarray, values: np.ndarray) -> np.ndarray:
+        return score(np.where(masks, values, base[:, None]).reshape(-1, base.shape[1])).reshape(
+            masks.shape[:2]
+        )
+
+    trials = np.stack([scores_after(current, touched, repair[:, None]) for repair in repairs])
+    best = repairs[trials.argmin(axis=0), rows[:, None]]  # [row, suspect, input]
+    after, level = trials.min(axis=0), score(current)
+    reasons = np.full((len(inputs), MAX_REASONS), -1)
+    used = np.zeros(suspects.shape, bool)
+    for turn in range(min(MAX_REASONS, suspects.shape[1])):
+        if turn:
+            after[rows] = scores_after(current[rows], touched[rows], best[rows])
+        choice = np.where(used, np.inf, np.where(forced, -np.inf, after))[rows].argmin(axis=1)
+        helps = (level[rows] > cut) & (after[rows, choice] < level[rows])
+        keep = forced[rows, choice] | helps | (turn == 0)
+        rows, choice = rows[keep], choice[keep]
+        reasons[rows, turn], used[rows, choice] = suspects[rows, choice], True
+        level[rows] = after[rows, choice]
+        current[rows] = np.where(touched[rows, choice], best[rows, choice], current[rows])
+        rows = rows[(level[rows] > cut) | (forced & ~used)[rows].any(axis=1)]
+        if not len(rows):
+            break
+    return reasons
+
+
+def _repairs(inputs: np.ndarray, columns: Columns) -> tuple[np.ndarray, np.ndarray]:
+    """How odd each column looks to a linear model, and three values to try in its place:
+    what the other columns predict, the usual value nearest to that, and the median."""
+    standard = (inputs.astype(np.float64) - columns.mean) / columns.spread
+    correlated = len(columns.precision) > 0
+    pull = standard @ columns.precision if correlated else standard
+    suspicion = np.empty((len(inputs), len(columns.edges) - 1))
+    predicted, nearest = np.empty_like(inputs), np.empty_like(inputs)
+    for column, (start, stop) in enumerate(pairwise(columns.edges)):
+        run = slice(start, stop)
+        block = columns.precision[run, run] if correlated else np.eye(stop - start)
+        shift = pull[:, run] @ np.linalg.inv(block)
+        suspicion[:, column] = np.maximum(
+            (shift * pull[:, run]).sum(axis=1), (standard[:, run] ** 2).sum(axis=1)
+        )
+        predicted[:, run] = inputs[:, run] - shift * columns.spread[run]
+        usual = (columns.values[:, run] - columns.mean[run]) / columns.spread[run]
+        closeness = (standard[:, run] - shift) @ usual.T - 0.5 * (usual * usual).sum(axis=1)
+        nearest[:, run] = columns.values[closeness.argmax(axis=1), run]
+    return suspicion, np.stack(
+        [predicted, nearest, np.broadcast_to(columns.values[VALUES // 2], inputs.shape)]
+    )

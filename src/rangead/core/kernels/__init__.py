@@ -1,0 +1,1 @@
+"""Fused CPU loops. `core.expression` states the same computation for whole arrays."""

@@ -1,0 +1,115 @@
+"""Explicit vector code, for the loops that Numba cannot vectorise in a fixed order.
+
+A fixed order of additions gives a row the same bits in every batch, thread and process.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+# A tile of 6 rows by 16 lanes fills the registers of AVX2. LLVM splits vectors to suit the CPU.
+TILE_ROWS, LANES = 6, 16
+_VECTOR = ir.VectorType(ir.FloatType(), LANES)
+_LANE = ir.IntType(32)
+_LANE_NUMBERS = ir.VectorType(_LANE, LANES)
+
+
+class _Code:
+    """Vector loads, stores and arithmetic on the arguments of an intrinsic."""
+
+    def __init__(self, context: Any, builder: Any, signature: Any, args: Any) -> None:
+        self.context, self.builder, self.types, self.args = context, builder, signature.args, args
+
+    def array(self, argument: int) -> Any:
+        return self.context.make_array(self.types[argument])(
+            self.context, self.builder, self.args[argument]
+        )
+
+    def address(self, argument: int, *index: Any) -> Any:
+        return cgutils.get_item_pointer(
+            self.context, self.builder, self.types[argument], self.array(argument), index
+        )
+
+    def vector_address(self, argument: int, *index: Any) -> Any:
+        return self.builder.bitcast(self.address(argument, *index), _VECTOR.as_pointer())
+
+    def load(self, argument: int, *index: Any) -> Any:
+        return self.builder.load(self.vector_address(argument, *index), align=4)
+
+    def broadcast(self, number: Any) -> Any:
+        single = self.builder.insert_element(
+            ir.VectorType(number.type, LANES)(None), number, _LANE(0)
+        )
+        return self.builder.shuffle_vector(single, single, _LANE_NUMBERS(None))
+
+    def larger(self, first: Any, second: Any) -> Any:
+        return self.builder.select(self.builder.fcmp_ordered(">", first, second), first, second)
+
+    def fold(self, vector: Any, combine: Callable[[Any, Any], Any]) -> Any:
+        """Combine a vector's halves until one number is left."""
+        while (half := vector.type.count // 2) > 0:
+            lanes = (ir.VectorType(_LANE, half)(list(range(at, at + half))) for at in (0, half))
+            vector = combine(*(self.builder.shuffle_vector(vector, vector, own) for own in lanes))
+        return self.builder.extract_element(vector, _LANE(0))
+
+
+@intrinsic
+def _peak_and_total(_: Any, line: Any) -> Any:
+    """Maximum and sum of at least 16 adjacent values. Only the sum is sure to keep a NaN."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        code = _Code(context, builder, signature, args)
+        size = code.array(0).nitems
+        step = size.type(LANES)
+        whole = builder.and_(size, size.type(-LANES))
+        # The last vector overlaps the whole ones; the sum takes only its new lanes.
+        last = code.load(0, builder.sub(size, step))
+        overlap = builder.trunc(builder.sub(builder.add(whole, step), size), _LANE)
+        new = builder.icmp_signed(">=", _LANE_NUMBERS(list(range(LANES))), code.broadcast(overlap))
+        peak = cgutils.alloca_once_value(builder, last)
+        total = cgutils.alloca_once_value(builder, builder.select(new, last, _VECTOR(None)))
+        with cgutils.for_range_slice(builder, size.type(0), whole, step) as (index, _):
+            values = code.load(0, index)
+            builder.store(code.larger(builder.load(peak), values), peak)
+            builder.store(builder.fadd(builder.load(total), values), total)
+        results = [
+            code.fold(builder.load(peak), code.larger),
+            code.fold(builder.load(total), builder.fadd),
+        ]
+        return context.make_tuple(builder, signature.return_type, results)
+
+    return (types.UniTuple(types.float32, 2)(line), generate) if line.layout == "C" else None
+
+
+@intrinsic
+def _multiply_tile(_: Any, rows: Any, at: Any, panel: Any, span: Any, out: Any) -> Any:
+    """out[r:r+6, c:c+16] = rows[r:r+6, a:b] @ panel[a:b], for (r, c) = at and (a, b) = span."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        code = _Code(context, builder, signature, args)
+        row, column = cgutils.unpack_tuple(builder, args[1])
+        first, last = cgutils.unpack_tuple(builder, args[3])
+        three = ir.FunctionType(_VECTOR, [_VECTOR] * 3)
+        fused = cgutils.get_or_insert_function(builder.module, three, f"llvm.fmuladd.v{LANES}f32")
+        lines = [builder.add(row, row.type(offset)) for offset in range(TILE_ROWS)]
+        sums = [cgutils.alloca_once_value(builder, _VECTOR(None)) for _ in lines]
+        with cgutils.for_range(builder, last, start=first) as loop:
+            weights = code.load(2, loop.index, row.type(0))
+            for line, total in zip(lines, sums, strict=True):
+                value = code.broadcast(builder.load(code.address(0, line, loop.index)))
+                builder.store(builder.call(fused, [value, weights, builder.load(total)]), total)
+        for line, total in zip(lines, sums, strict=True):
+            builder.store(builder.load(total), code.vector_address(4, line, column), align=4)
+        return context.get_dummy_value()
+
+    pair = types.UniTuple(types.intp, 2)
+    return types.void(rows, pair, panel, pair, out), generate
+
+
+# Callers leave out the typing context, which type checkers cannot know.
+peak_and_total: Any = _peak_and_total
+multiply_tile: Any = _multiply_tile

@@ -1,0 +1,117 @@
+"""Maximum and mean over positions, in one read of an activation in its own memory layout."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from rangead.core.kernels.intrinsics import LANES, peak_and_total
+from rangead.core.kernels.threads import inline_kernel, kernel, parallel_kernel, prange, run, share
+
+NO_MASK = np.empty((0, 0), np.bool_)
+
+
+def pool(
+    values: np.ndarray,
+    mask: np.ndarray,
+    features: np.ndarray,
+    peaks: slice,
+    means: slice | None,
+    threads: Callable[[], int],
+) -> None:
+    """Pool `values[row, position, channel, position]` into columns of `features`.
+
+    `mask[row, position]` selects among the leading positions. A channel with NaN or infinity
+    at any kept position, or with no kept position, pools to NaN.
+    """
+    columns = (peaks.start, peaks.stop - peaks.start, means.start if means else -1)
+    run(_pool, _pool_parallel, values.size, threads, values, mask, features, columns)
+
+
+@inline_kernel
+def larger(first: Any, second: Any) -> Any:
+    """One instruction, unlike `max`. It may drop a NaN, which the sum beside it keeps."""
+    return first if first > second else second
+
+
+@inline_kernel
+def reduce_line(line: np.ndarray) -> tuple[Any, Any]:
+    """Maximum and sum."""
+    if len(line) >= LANES:
+        return peak_and_total(line)
+    peak, total = np.float32(-np.inf), np.float32(0)
+    for value in line:
+        peak, total = larger(peak, value), total + value
+    return peak, total
+
+
+@kernel
+def _pool_adjacent(values: np.ndarray, first: int, peak: np.ndarray, total: np.ndarray) -> int:
+    """For layouts whose positions are adjacent in memory."""
+    for outer in range(values.shape[0]):
+        for channel in range(len(peak)):
+            highest, summed = reduce_line(values[outer, first + channel])
+            peak[channel] = larger(peak[channel], highest)
+            total[channel] += summed
+    return int(values.shape[0] * values.shape[2])
+
+
+@kernel
+def _pool_strided(
+    values: np.ndarray, kept: np.ndarray, first: int, peak: np.ndarray, total: np.ndarray
+) -> int:
+    """For layouts whose channels are adjacent. Four positions a step spares most of the stores."""
+    whole = len(kept) // 4 * 4
+    for step in range(0, whole, 4):
+        a, b = values[kept[step], first:], values[kept[step + 1], first:]
+        c, d = values[kept[step + 2], first:], values[kept[step + 3], first:]
+        for i in range(len(peak)):
+            w, x, y, z = a[i], b[i], c[i], d[i]
+            peak[i] = larger(peak[i], larger(larger(w, x), larger(y, z)))
+            total[i] += (w + x) + (y + z)
+    for step in range(whole, len(kept)):
+        a = values[kept[step], first:]
+        for i in range(len(peak)):
+            peak[i] = larger(peak[i], a[i])
+            total[i] += a[i]
+    return len(kept)
+
+
+@kernel
+def _pool(
+    part: int,
+    parts: int,
+    values: np.ndarray,
+    mask: np.ndarray,
+    features: np.ndarray,
+    columns: tuple[int, int, int],
+) -> None:
+    peaks_at, width, means_at = columns
+    rows, outer, channels, inner = values.shape
+    by_rows = rows % parts == 0 or rows > 4 * parts
+    start, stop = share(rows, part, parts) if by_rows else (0, rows)
+    first, last = (0, width) if by_rows else share(width, part, parts)
+    peak, total = np.empty(last - first, np.float32), np.empty(last - first, np.float32)
+    everywhere = np.arange(outer)
+    for row in range(start, stop):
+        peak[:], total[:] = -np.inf, 0
+        if inner > 1:
+            positions = _pool_adjacent(values[row], first, peak, total)
+        else:
+            kept = np.flatnonzero(mask[row]) if len(mask) else everywhere
+            lines = values[row].reshape(outer, channels * inner)
+            positions = _pool_strided(lines, kept if inner else kept[:0], first, peak, total)
+        out = features[row, peaks_at + first :]
+        for i in range(len(peak)):
+            total[i] /= np.float32(positions)
+            out[i] = peak[i] if abs(total[i]) < np.inf else np.float32(np.nan)
+        if means_at >= 0:
+            out = features[row, means_at + first :]
+            for i in range(len(total)):
+                out[i] = total[i]
+
+
+@parallel_kernel
+def _pool_parallel(parts: int, values: Any, mask: Any, features: Any, columns: Any) -> None:
+    for part in prange(parts):
+        _pool(np.intp(part), parts, values, mask, features, columns)

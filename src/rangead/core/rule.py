@@ -1,0 +1,37 @@
+"""The rule and the fusion, written once.
+
+Each function runs unchanged on NumPy arrays, on torch tensors, on ONNX symbols and on the
+scalars of a Numba loop. `xp` is the namespace that supplies `log`.
+"""
+
+from typing import Any
+
+# Fused scores stay below this; it is the score of an input with NaN or infinite activations.
+CEILING = 1e4
+
+
+def inside(value: Any, low: Any, high: Any) -> Any:
+    """Eq. 1 counts where this is false. Asking "below or above?" would call NaN normal."""
+    return (value >= low) & (value <= high)
+
+
+def excess(value: Any, low: Any, high: Any) -> Any:
+    """How far past its interval a value lies: negative below it, 0 inside it."""
+    above, below = value - high, low - value
+    return above * (above > 0) - below * (below > 0)
+
+
+def distance(value: Any, low: Any, high: Any, down: Any, up: Any) -> Any:
+    """`excess` as a size, in one unit below the interval and another above it."""
+    beyond = excess(value, low, high)
+    return beyond * (up * (beyond > 0) - down * (beyond < 0))
+
+
+def evidence(xp: Any, penalty: Any, weight: Any, unit: Any) -> Any:
+    """A view's part of the fused score, which is the sum over all views. It is 0 with no penalty."""
+    return weight * xp.log(1 + penalty / unit)
+
+
+def p_value(references: Any, references_below: Any) -> Any:
+    """The share of calibration scores at least as high, counting the input itself."""
+    return (1 + references - references_below) / (1 + references)
