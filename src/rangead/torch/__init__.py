@@ -1,0 +1,1 @@
+"""Guarding a PyTorch model through forward hooks."""

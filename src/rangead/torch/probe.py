@@ -1,0 +1,92 @@
+"""Running a model on three samples, to see which of its values can be watched."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rangead.core.axes import PROBES, Sketch, distinct_samples, sketch
+from rangead.torch.batches import Batch, first_tensor
+from rangead.torch.hooks import Frame, Hooks, dense
+from rangead.torch.masks import mask_readers
+
+Place = tuple[int, int, bool]  # module slot, call number, whether it is the module's input
+
+
+@dataclass
+class Sighting:
+    sketch: Sketch
+    masks: list[int]  # the lengths of the padding masks in force
+    repeated: bool  # the same tensor was the input of the layer before
+    masks_to_come: bool = False  # a module that takes a padding mask has yet to run
+
+
+class ProbeFrame(Frame):
+    def __init__(self, rows: int, inputs: set[int], outputs: set[int]) -> None:
+        super().__init__(rows)
+        self.sides = {True: inputs, False: outputs}
+        self.calls: dict[int, int] = {}
+        self.sightings: dict[Place, Sighting] = {}
+        self.last_input: Any = None
+        self.masked_length: int | None = None  # of the sequence that the first mask reader gets
+
+    def see(self, slot: int, args: tuple[Any, ...], output: Any) -> None:
+        call = self.calls[slot] = self.calls.get(slot, -1) + 1
+        for at_input, raw in ((True, args), (False, output)):
+            value, own_mask = dense(raw) if slot in self.sides[at_input] else (None, None)
+            if isinstance(value, Tensor) and value.is_floating_point():
+                repeated = at_input and value is self.last_input
+                self.last_input = value if at_input else self.last_input
+                lengths = [mask.shape[1] for mask in self.masks]
+                if own_mask is not None:  # its length follows the longest sample
+                    value = value.sum(dim=1, keepdim=True)
+                seen = sketch(torch, value.detach().float().cpu())
+                self.sightings[slot, call, at_input] = Sighting(seen, lengths, repeated)
+
+
+def probe(
+    model: nn.Module, modules: list[nn.Module], inputs: set[int], outputs: set[int], batch: Batch
+) -> tuple[list[ProbeFrame], bool]:
+    """A frame for each of `PROBES`, and whether the batch had different samples."""
+    tensors = batch.tensors()
+    arrays = [(t.double() if t.is_floating_point() else t)[:64].cpu().numpy() for t in tensors]
+    is_mask = [
+        bool(((array == 0) | (array == 1)).all()) and index > 0
+        for index, array in enumerate(arrays)
+    ]
+    samples, vary = distinct_samples(arrays, is_mask)
+    hooks = Hooks(model, modules, masks=True)
+    frames = []
+    try:
+        for order in PROBES:
+            trial = batch.with_tensors(
+                torch.from_numpy(s[order]).to(t) for s, t in zip(samples, tensors, strict=True)
+            )
+            frames.append(ProbeFrame(len(order), inputs, outputs))
+            _run(hooks, frames[-1], model, trial)
+    finally:
+        hooks.remove()
+    return frames, vary
+
+
+def _run(hooks: Hooks, frame: ProbeFrame, model: nn.Module, batch: Batch) -> None:
+    def first_reader(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        with suppress(TypeError):
+            frame.masked_length = first_tensor(args, kwargs).shape[:2].numel() // frame.rows
+        for sighting in frame.sightings.values():
+            sighting.masks_to_come = True
+        for handle in handles:
+            handle.remove()
+
+    handles = [
+        reader.register_forward_pre_hook(first_reader, with_kwargs=True)
+        for reader in mask_readers(model)
+    ]
+    try:
+        with torch.no_grad():
+            hooks.run(frame, model, batch.args, batch.kwargs)
+    finally:
+        for handle in handles:
+            handle.remove()

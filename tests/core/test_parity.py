@@ -1,0 +1,137 @@
+"""The kernels, the torch expression and the ONNX graph, against one slow oracle."""
+
+import math
+from itertools import pairwise
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from rangead.core.expression import Expression
+from rangead.core.fitting import fit_detector, new_state
+from rangead.core.kernels.pool import NO_MASK, pool
+from rangead.core.result import Report
+from rangead.core.settings import Settings
+from rangead.core.taps import Layout, Tap
+from rangead.onnx.symbols import Builder
+
+
+def oracle(detector, row):
+    """The count and the score of one row, in plain Python."""
+    low, high = detector.borders.astype(float)
+    neurons = detector.layout.neurons
+    count = sum(not low[i] <= row[i] <= high[i] for i in range(neurons))
+    if not all(map(math.isfinite, row)):
+        return count, 1e4 if detector.fused else neurons
+    if not detector.fused:
+        return count, count
+    down, up = detector.scale
+    penalties = [
+        np.mean(
+            [max(low[i] - x, 0) * down[i] + max(x - high[i], 0) * up[i] for i, x in enumerate(row)]
+        )
+    ]
+    for view in detector.views:
+        runs = [row[start:stop] for start, stop in view.runs]
+        values = np.concatenate([run / (math.hypot(*run) if view.unit else 1) for run in runs])
+        point = (values - view.centre) @ view.matrix[:, : len(values)]
+        bottom, top = min(
+            zip(view.low, view.high, strict=True),
+            key=lambda box: math.dist(point, (box[0] + box[1]) / 2),
+        )
+        penalties.append(
+            np.mean([max(a - x, x - b, 0) ** 2 for x, a, b in zip(point, bottom, top, strict=True)])
+        )
+    return count, sum(
+        weight * math.log1p(own / unit)
+        for own, (weight, unit) in zip(penalties, detector.fusion, strict=True)
+    )
+
+
+def by_kernels(detector, rows):
+    return detector.judge(rows)
+
+
+def by_torch(detector, rows):
+    return Expression(detector, torch.tensor).report(torch, torch.tensor(rows)).numpy()
+
+
+def by_onnx(detector, rows):
+    model = onnx.helper.make_model(
+        onnx.helper.make_graph([], "g", [], []),
+        opset_imports=[onnx.helper.make_opsetid("", 13)],
+        ir_version=8,
+    )
+    xp = Builder(model)
+    for name, value in vars(
+        Expression(detector, xp.constant).report(
+            xp, xp.input("x", np.float32, ["n", rows.shape[1]])
+        )
+    ).items():
+        xp.output(name, value, None)
+    return Report(*onnxruntime.InferenceSession(model.SerializeToString()).run(None, {"x": rows}))
+
+
+@pytest.mark.parametrize("backend", [by_kernels, by_torch, by_onnx])
+@settings(max_examples=15, derandomize=True, deadline=None)
+@given(
+    st.lists(st.tuples(st.integers(1, 40), st.booleans()), min_size=1, max_size=4),
+    st.sampled_from(["auto", "paper"]),
+    st.integers(20, 400),
+)
+def test_backends_agree_with_the_oracle(backend, shapes, method, count):
+    taps, options = (
+        [Tap(str(i), width, width, pooled) for i, (width, pooled) in enumerate(shapes)],
+        Settings(method),
+    )
+    random, size = np.random.default_rng(count), Layout(taps, method == "auto").size
+    state = new_state(taps, options)
+    state.add(random.normal(1, 1, (count, size)).astype(np.float32))
+    detector = fit_detector(state, taps, options, hold_out=True)
+    rows = (random.normal(1, 1, (53, size)) * np.linspace(0.8, 3, 53)[:, None]).astype(np.float32)
+    rows[:3, 0] = [np.nan, np.inf, -np.inf]
+    counts, scores = np.array([oracle(detector, row.astype(float)) for row in rows]).T
+    report, reference = backend(detector, rows), detector.threshold.reference
+    assert report.count.tolist() == counts.tolist()
+    np.testing.assert_allclose(
+        report.layer_fraction @ [tap.width for tap in taps], counts, atol=1e-3
+    )
+    np.testing.assert_allclose(report.score, scores, rtol=1e-4, atol=1e-4)
+    assert (
+        report.is_anomaly.tolist()
+        == [True] * 3 + (report.score[3:] > detector.threshold.cut).tolist()
+    )
+    np.testing.assert_allclose(
+        report.p_value[3:],
+        (1 + (reference >= report.score[3:, None]).sum(axis=1)) / (1 + len(reference)),
+        rtol=1e-6,
+    )
+
+
+@settings(max_examples=60, derandomize=True, deadline=None)
+@given(st.integers(1, 9), st.integers(1, 70), st.integers(1, 70), st.integers(1, 70), st.booleans())
+def test_pooling_in_any_layout(rows, outer, channels, inner, masked):
+    random = np.random.default_rng(outer)
+    values = random.normal(size=(rows, outer, channels, 1 if masked else inner)).astype(np.float32)
+    values.reshape(-1)[random.integers(values.size, size=3)] = [np.nan, np.inf, -np.inf]
+    mask = random.random((rows, outer)) < 0.7 if masked else np.ones((rows, outer), bool)
+    mask[:, 0], width = True, (channels + 1) // 2
+    features = np.zeros((rows, 2 * width), np.float32)
+    pool(
+        values,
+        mask if masked else NO_MASK,
+        features,
+        *(slice(*ends) for ends in pairwise((0, width, 2 * width))),
+        lambda: 2,
+    )
+    for row, channel in np.ndindex(rows, width):
+        kept = values[row, mask[row], channel]
+        if np.isfinite(kept).all():
+            assert features[row, channel] == kept.max()
+            assert features[row, width + channel] == pytest.approx(kept.mean(), abs=1e-5)
+        else:
+            assert np.isnan(features[row, channel])

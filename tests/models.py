@@ -1,0 +1,96 @@
+"""Tiny models, one for each way in which real ones lay out their activations."""
+
+import torch
+from torch import nn
+
+
+def mlp(inputs=8, width=32, outputs=3, inplace=False):
+    return nn.Sequential(
+        nn.Linear(inputs, width),
+        nn.ReLU(inplace),
+        nn.Linear(width, width),
+        nn.ReLU(inplace),
+        nn.Linear(width, outputs),
+    ).eval()
+
+
+def cnn(dims=2):
+    conv, norm, pool = (
+        getattr(nn, f"{name}{dims}d") for name in ("Conv", "BatchNorm", "AdaptiveAvgPool")
+    )
+    layers = [
+        conv(3, 6, 3, padding=1),
+        norm(6),
+        nn.ReLU(True),
+        conv(6, 10, 3, padding=1),
+        nn.ReLU(True),
+    ]
+    return nn.Sequential(*layers, pool(1), nn.Flatten(), nn.Linear(10, 4)).eval()
+
+
+class Lambda(nn.Module):
+    """A model from named layers and a function of (self, x)."""
+
+    def __init__(self, function, **layers):
+        super().__init__()
+        self.function = function
+        for name, layer in layers.items():
+            self.add_module(name, layer)
+        self.eval()
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+class Encoder(nn.Module):
+    """Works out its padding mask inside, from the token ids."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Embedding(50, 16)
+        self.project = nn.Linear(16, 16)
+        self.encoder = nn.TransformerEncoder(
+            nn.TransformerEncoderLayer(16, 2, 24, batch_first=True), 2
+        )
+        self.head = nn.Linear(16, 2)
+        self.eval()
+
+    def forward(self, ids):
+        hidden = self.encoder(self.project(self.embed(ids)), src_key_padding_mask=ids == 0)
+        return self.head(hidden[:, 0])
+
+
+def hugging_face(name):
+    import transformers as hf
+
+    sizes = {"vocab_size": 50, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    makers = {
+        "bert": lambda: hf.BertForSequenceClassification(
+            hf.BertConfig(**sizes, intermediate_size=24)
+        ),
+        "gpt2": lambda: hf.GPT2LMHeadModel(
+            hf.GPT2Config(**sizes, bos_token_id=1, eos_token_id=None, pad_token_id=0)
+        ),
+        "opt": lambda: hf.OPTModel(hf.OPTConfig(**sizes, ffn_dim=24, word_embed_proj_dim=16)),
+        "llama": lambda: hf.LlamaModel(hf.LlamaConfig(**sizes, intermediate_size=24)),
+    }
+    return makers[name]().eval()
+
+
+def texts(rows, length=12, low=2, high=25):
+    """Token ids, padded on the right with 0."""
+    mask = torch.arange(length) < torch.randint(4, length + 1, (rows, 1))
+    return {
+        "input_ids": torch.randint(low, high, (rows, length)) * mask,
+        "attention_mask": mask.long(),
+    }
+
+
+def assert_same_report(got, expected, tolerance=1e-3):
+    got, expected = got.numpy(), expected.numpy()
+    torch.testing.assert_close(got.score, expected.score, rtol=tolerance, atol=tolerance)
+    assert got.is_anomaly.tolist() == expected.is_anomaly.tolist()
+
+
+def hooks_on(model):
+    return sum(len(m._forward_hooks) + len(m._forward_pre_hooks) for m in model.modules())
