@@ -1,0 +1,1 @@
+"""Sensor series: a causal filter bank in front of the table guard."""

@@ -1,0 +1,1 @@
+"""Tables: reading columns, and a network to guard. Scoring needs neither torch nor scikit-learn."""

@@ -1,0 +1,182 @@
+"""A small dense network that runs in one kernel, a block of rows at a time."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numba.extending import register_jitable
+
+from rangead.core.kernels.linear import BLOCK_ROWS, multiply, pack, scratch, stack_padded
+from rangead.core.kernels.threads import (
+    default_threads,
+    kernel,
+    parallel_kernel,
+    prange,
+    run,
+    share,
+)
+from rangead.core.taps import Tap, prune
+
+ACTIVATIONS = ("identity", "relu", "tanh", "logistic")
+UNWATCHED, BEFORE_ACTIVATION, AFTER_ACTIVATION = 0, 1, 2
+
+
+@register_jitable
+def activate(xp: Any, value: Any, activation: int) -> Any:
+    if activation == 1:
+        return value * (value > 0)  # unlike a maximum, this keeps NaN in every runtime
+    if activation == 2:
+        return xp.tanh(value)
+    if activation == 3:
+        return 1 / (1 + xp.exp(-value))
+    return value
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    weights: np.ndarray
+    bias: np.ndarray
+    activation: int
+    watched: int
+    reads_inputs: bool  # as opposed to the layer before it
+
+
+@dataclass(frozen=True)
+class Network:
+    """Its features are the inputs (if watched), then each watched layer."""
+
+    inputs: int
+    layers: tuple[Layer, ...]
+    watch_inputs: bool
+    classifies: bool = False  # the last layer gives one logit for each class
+    max_neurons: int | None = None
+
+    def __post_init__(self) -> None:
+        width = self.inputs
+        for layer in self.layers:
+            expected = (self.inputs if layer.reads_inputs else width, len(layer.bias))
+            width = len(layer.bias)
+            if layer.weights.shape != expected or layer.bias.ndim != 1 or not width:
+                raise ValueError(
+                    f"layer {layer.name!r} has weights {layer.weights.shape}, not {expected}"
+                )
+        names = {"columns", *(layer.name for layer in self.layers)}
+        if not self.layers or not self.layers[0].reads_inputs or len(names) <= len(self.layers):
+            raise ValueError(
+                "a network needs a layer that reads its inputs, and a name for each layer"
+            )
+
+    @cached_property
+    def taps(self) -> tuple[Tap, ...]:
+        taps = [Tap("columns", self.inputs, self.inputs)] * self.watch_inputs
+        for layer in self.layers:
+            if layer.watched:
+                role = "logits" if self.classifies and layer is self.layers[-1] else "hidden"
+                taps.append(Tap(layer.name, len(layer.bias), len(layer.bias), role=role))
+        return tuple(prune(taps, self.max_neurons))
+
+    def watched_width(self, name: str) -> int:
+        return next((tap.width for tap in self.taps if tap.name == name), 0)
+
+    @cached_property
+    def _packed(self) -> tuple[tuple[Any, ...], int, int, int]:
+        steps = [
+            (
+                len(own.bias),
+                own.activation,
+                own.watched,
+                own.reads_inputs,
+                self.watched_width(own.name),
+            )
+            for own in self.layers
+        ]
+        arrays = (
+            np.array(steps, np.intp),
+            *pack([layer.weights for layer in self.layers]),
+            stack_padded([layer.bias for layer in self.layers], np.float32, 1),
+            self.watched_width("columns"),
+        )
+        work = sum(layer.weights.size for layer in self.layers) // 4
+        return arrays, sum(tap.width for tap in self.taps), len(self.layers[-1].bias), work
+
+    def run(self, inputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The watched features, and the last layer's outputs."""
+        arrays, size, width, work = self._packed
+        rows = len(inputs)
+        if inputs.shape[1] != self.inputs:
+            raise ValueError(f"The network takes {self.inputs} inputs, got {inputs.shape[1]}.")
+        features, outputs = np.empty((rows, size), np.float32), np.empty((rows, width), np.float32)
+        run(
+            _forward,
+            _forward_parallel,
+            work * rows * (rows > 6),
+            default_threads,
+            inputs,
+            arrays,
+            features,
+            outputs,
+        )
+        return features, outputs
+
+
+@kernel
+def _copy(source: np.ndarray, rows: int, width: int, target: np.ndarray, at: int) -> int:
+    for row in range(rows):
+        line = target[row, at:]
+        for i in range(width):
+            line[i] = source[row, i]
+    return at + width
+
+
+@kernel
+def _activate(values: np.ndarray, rows: int, width: int, activation: int) -> None:
+    for row in range(rows):
+        line = values[row]
+        if activation == 1:  # a constant here lets the loop vectorise
+            for i in range(width):
+                line[i] = activate(np, line[i], 1)
+        elif activation:
+            for i in range(width):
+                line[i] = activate(np, line[i], activation)
+
+
+@kernel
+def _forward(
+    part: int,
+    parts: int,
+    inputs: np.ndarray,
+    arrays: Any,
+    features: np.ndarray,
+    outputs: np.ndarray,
+) -> None:
+    steps, panels, spans, biases, watched_inputs = arrays
+    first, last = share(len(inputs), part, parts)
+    given = scratch(last - first, inputs.shape[1])
+    before, values = scratch(last - first, biases.shape[1]), scratch(last - first, biases.shape[1])
+    for start in range(first, last, BLOCK_ROWS):
+        rows, block = min(BLOCK_ROWS, last - start), features[start:]
+        _copy(inputs[start:], rows, inputs.shape[1], given, 0)
+        at = _copy(given, rows, watched_inputs, block, 0)
+        for layer in range(len(steps)):
+            width, activation, watched, reads_inputs, kept = steps[layer]
+            before, values = values, before
+            multiply(
+                given if reads_inputs else before, rows, panels[layer], spans[layer], width, values
+            )
+            for row in range(rows):
+                for i in range(width):
+                    values[row, i] += biases[layer, i]
+            if watched == BEFORE_ACTIVATION:
+                at = _copy(values, rows, kept, block, at)
+            _activate(values, rows, width, activation)
+            if watched == AFTER_ACTIVATION:
+                at = _copy(values, rows, kept, block, at)
+        _copy(values, rows, outputs.shape[1], outputs[start:], 0)
+
+
+@parallel_kernel
+def _forward_parallel(parts: int, inputs: Any, arrays: Any, features: Any, outputs: Any) -> None:
+    for part in prange(parts):
+        _forward(np.intp(part), parts, inputs, arrays, features, outputs)

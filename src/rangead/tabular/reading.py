@@ -1,0 +1,252 @@
+"""Streaming CSV, TSV, Parquet and Excel files as frames, with text cells as they were written."""
+
+import csv
+import io
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from datetime import date, datetime
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+import pyarrow as pa
+
+from rangead.tabular.cells import looks_like_dates, text
+from rangead.tabular.schema import name_key
+
+SEPARATORS = ",;\t|"
+EXCEL = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+PARQUET = (".parquet", ".pq")
+HEAD_CHARACTERS, HEAD_ROWS = 2**20, 200
+BLOCK_BYTES, BATCH_CELLS = 2**22, 2**20
+MAX_COLUMNS = 20_000
+
+
+@dataclass
+class TableFile:
+    """`expected` are column names that the caller knows; they help to find the header."""
+
+    path: Path
+    encoding: str = "utf-8"
+    sheet: str | None = None
+    expected: Sequence[str] = ()
+    separator: str | None = None
+    header: list[str] = field(default_factory=list)  # as written, perhaps with blank names
+    marked: bool = False  # Excel needs a byte-order mark to read UTF-8
+    blank_rows: int = 0
+
+    def batches(self) -> Iterator[pl.DataFrame]:
+        """At least one frame. Rows with no cell filled are not records, and are passed over."""
+        suffix = self.path.suffix.lower()
+        if not self.path.exists():
+            raise FileNotFoundError(f"{self.path} does not exist.")
+        typed = suffix in PARQUET or self.path.is_dir()
+        try:
+            for frame in (
+                self._parquet() if typed else self._excel() if suffix in EXCEL else self._csv()
+            ):
+                yield frame if typed else self._without_blank_rows(frame)
+        except (UnicodeError, pa.ArrowException, csv.Error) as error:
+            advice = " Save it as UTF-8, or pass --encoding (such as cp1252 or utf-16)."
+            undecodable = isinstance(error, UnicodeError) or "UTF8" in str(error)
+            raise ValueError(
+                f"Cannot read {self.path}: {str(error)[:300]}.{advice * undecodable}"
+            ) from error
+
+    def _without_blank_rows(self, frame: pl.DataFrame) -> pl.DataFrame:
+        def blank(names: list[str]) -> pl.Expr:
+            return pl.all_horizontal(
+                pl.nth(range(len(names))).str.strip_chars().fill_null("") == ""
+            )
+
+        if not frame.select(blank(frame.columns[:1]).any()).item():
+            return frame
+        kept = frame.filter(~blank(frame.columns))
+        self.blank_rows += len(frame) - len(kept)
+        return kept
+
+    def _parquet(self) -> Iterator[pl.DataFrame]:
+        from pyarrow.parquet import ParquetFile
+
+        for path in parquet_files(self.path):
+            file = ParquetFile(path, buffer_size=2**16, pre_buffer=False)
+            self.header = self.header or file.schema_arrow.names
+            if set(file.schema_arrow.names) != set(self.header):
+                raise ValueError(f"{path} has other columns than the files before it.")
+            batches = file.iter_batches(max(1024, BATCH_CELLS // len(self.header)))
+            for batch in batches if file.metadata.num_rows else [file.schema_arrow.empty_table()]:
+                yield pl.DataFrame(batch)[self.header]
+
+    def _excel(self) -> Iterator[pl.DataFrame]:
+        from python_calamine import CalamineError, CalamineWorkbook
+
+        try:
+            book = CalamineWorkbook.from_path(self.path)
+            filled = [
+                name
+                for name in book.sheet_names
+                if self.sheet in (None, name) and book.get_sheet_by_name(name).height
+            ]
+        except CalamineError as error:
+            raise ValueError(f"Cannot read {self.path} as a workbook: {error}.") from error
+        if len(filled) != 1:
+            raise ValueError(
+                f"{self.path} has the sheets {', '.join(book.sheet_names)}. Name one that has rows with --sheet."
+            )
+        rows = [
+            [_cell_text(cell) for cell in row]
+            for row in book.get_sheet_by_name(filled[0]).iter_rows()
+        ]
+        start = self._find_header(rows[:HEAD_ROWS])
+        yield pl.DataFrame(rows[start + 1 :], dict.fromkeys(self._names(), pl.String), orient="row")
+
+    def _csv(self) -> Iterator[pl.DataFrame]:
+        from pyarrow import csv as arrow
+
+        with self.path.open(encoding=self.encoding, newline="") as file:
+            head = file.read(HEAD_CHARACTERS)
+        if "\0" in head:
+            raise UnicodeError("it has NUL bytes, so it is not UTF-8 text")
+        self.marked = head.startswith("\ufeff") or not self.encoding.lower().startswith("utf")
+        lines = io.StringIO(head.removeprefix("\ufeff"), newline="").readlines()
+        lines = lines[:-1] if len(head) == HEAD_CHARACTERS else lines
+        csv.field_size_limit(max(csv.field_size_limit(), HEAD_CHARACTERS))
+        self.separator = max(
+            SEPARATORS, key=lambda separator: _regularity(_records(lines, separator)[0])
+        )
+        rows, line_ends = _records(lines, self.separator)
+        start = self._find_header(rows)
+        skipped, names = line_ends[start], self._names()
+
+        def ragged(row: Any) -> str:
+            return "error" if row.text.strip(f" \t{self.separator}") else "skip"
+
+        schema = dict.fromkeys(names, pa.string())
+        if skipped < len(lines):
+            options = arrow.ReadOptions(
+                block_size=BLOCK_BYTES,
+                skip_rows=skipped,
+                column_names=names,
+                encoding=self.encoding,
+                use_threads=False,
+            )
+            parsing = arrow.ParseOptions(
+                delimiter=self.separator, newlines_in_values=True, invalid_row_handler=ragged
+            )
+            with arrow.open_csv(
+                self.path, options, parsing, arrow.ConvertOptions(column_types=schema)
+            ) as reader:
+                for batch in reader:
+                    yield self._checked(pl.DataFrame(batch))
+        yield pl.DataFrame(schema=dict.fromkeys(names, pl.String))
+
+    def _checked(self, frame: pl.DataFrame) -> pl.DataFrame:
+        """A quote left open in a row's last cell takes in the rows below it, with no parsing error."""
+        last = frame.to_series(frame.width - 1)
+        for cell in last.filter(last.str.contains("\n", literal=True)):
+            if any(
+                line.count(str(self.separator)) == frame.width - 1 >= 2
+                for line in cell.splitlines()[1:3]
+            ) and cell.endswith("\n"):
+                raise ValueError(
+                    f"Cannot read {self.path}: the quote before {cell[:40]!r} is never closed."
+                )
+        return frame
+
+    def _find_header(self, rows: list[list[str]]) -> int:
+        """The first row that has the expected names or, failing that, is about as full as the data."""
+        filled = [sum(bool(cell.strip()) for cell in row) for row in rows]
+        if not any(filled):
+            raise ValueError(f"{self.path} is empty.")
+        width = _usual_width(rows)
+        expected = set(map(name_key, self.expected))
+        known = [len(expected & set(map(name_key, row))) for row in rows]
+        full = [
+            len(row) == width and count > 0.7 * max(filled)
+            for row, count in zip(rows, filled, strict=True)
+        ]
+        start = (
+            known.index(max(known))
+            if max(known)
+            else full.index(True)
+            if any(full)
+            else filled.index(max(filled))
+        )
+        self.header = rows[start]
+        names = text(pl.Series(self.header, dtype=pl.String)).drop_nulls()
+        numbers = names.str.replace(",", ".").cast(pl.Float64, strict=False).drop_nulls()
+        counting = (
+            len(numbers) > 1
+            and (numbers.diff().drop_nulls() > 0).all()
+            and (numbers % 1 == 0).all()
+        )
+        if (
+            not max(known)
+            and len(names)
+            and (looks_like_dates(names) or (len(numbers) >= 0.3 * len(names) and not counting))
+        ):
+            raise ValueError(
+                f"{self.path} seems to have no header: it starts with {', '.join(self.header[:5])}. "
+                "Add a row of column names."
+            )
+        return start
+
+    def _names(self) -> list[str]:
+        if len(self.header) > MAX_COLUMNS:
+            raise ValueError(
+                f"{self.path} has {len(self.header):,} columns; the limit is {MAX_COLUMNS:,}."
+            )
+        names = [name.strip() or f"column {index + 1}" for index, name in enumerate(self.header)]
+        name, count = Counter(names).most_common(1)[0]
+        if count > 1:
+            raise ValueError(
+                f"{self.path} has {count} columns called {name!r}. Give each its own name."
+            )
+        return names
+
+
+def parquet_files(path: Path) -> list[Path]:
+    found = (
+        sorted(own for own in path.rglob("*") if own.suffix.lower() in PARQUET)
+        if path.is_dir()
+        else [path]
+    )
+    if not found:
+        raise ValueError(f"The folder {path} has no Parquet files.")
+    return found
+
+
+def _records(lines: list[str], separator: str) -> tuple[list[list[str]], list[int]]:
+    """The first records, and the number of the line on which each ends."""
+    reader = csv.reader(lines, delimiter=separator)
+    records = [(row, reader.line_num) for _, row in zip(range(HEAD_ROWS), reader, strict=False)]
+    return [row for row, _ in records], [line for _, line in records]
+
+
+def _usual_width(rows: list[list[str]]) -> int:
+    widths = Counter(len(row) for row in rows if row)
+    return max(widths, key=lambda width: (widths[width], width), default=0)
+
+
+def _regularity(rows: list[list[str]]) -> tuple[bool, int, int]:
+    """The right separator splits the header too, so it gives the most rows of one width."""
+    width = _usual_width(rows)
+    alike = [row for row in rows if len(row) == width]
+    # In a single column, commas are decimal marks: the header has none.
+    headed = (width > 1 and not all(cell.strip(" -").isdigit() for cell in alike[0])) or len(
+        alike
+    ) == len(rows)
+    return width > 1 and headed, len(alike), width
+
+
+def _cell_text(cell: Any) -> str:
+    if isinstance(cell, float):
+        return repr(cell).removesuffix(".0")
+    return (
+        cell.isoformat(" ")
+        if isinstance(cell, datetime)
+        else cell.isoformat()
+        if isinstance(cell, date)
+        else str(cell)
+    )
