@@ -1,0 +1,1 @@
+"""Guards inside ONNX graphs. Nothing here imports torch."""

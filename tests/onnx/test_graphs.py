@@ -1,0 +1,135 @@
+"""Guarding graphs that rangead did not export."""
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import skl2onnx
+import torch
+from models import assert_same_report, cnn, hugging_face, mlp, texts
+from onnxruntime.quantization import quantize_dynamic
+from samples import python
+from sklearn.neural_network import MLPClassifier
+from sklearn.tree import DecisionTreeClassifier
+
+import rangead
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+def exported(path, model, example, fixed=False, opset=17):
+    axes = {name: {0: "rows"} | ({1: "length"} if len(example) > 1 else {}) for name in example}
+    torch.onnx.export(
+        model,
+        (),
+        path,
+        kwargs=example,
+        input_names=list(example),
+        dynamic_axes=None if fixed else axes,
+        opset_version=opset,
+        dynamo=False,
+    )
+    return path
+
+
+def assert_guards(path, normal, tmp_path, **options):
+    monitor = rangead.fit(path, normal, **options)
+    new = np.concatenate([normal[:4], normal[4:7] + 20])
+    outputs, report = monitor(new)
+    assert (
+        report.score[4:].min() > np.quantile(monitor.score(normal).score, 0.9)
+        and len(outputs[0]) == 7
+    )
+    monitor.export_onnx(tmp_path / "guarded.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "guarded.onnx")
+    (given,) = session.get_inputs()
+    rows = given.shape[0] if isinstance(given.shape[0], int) else 7
+    np.testing.assert_allclose(
+        session.run(["score"], {given.name: new[:rows]})[0],
+        report.score[:rows],
+        rtol=1e-3,
+        atol=1e-3,
+    )
+    broken = new[:rows].copy()
+    broken.reshape(-1)[1] = np.nan
+    assert session.run(["is_anomaly"], {given.name: broken})[0][0]
+    return monitor
+
+
+@pytest.mark.parametrize(("rows", "opset"), [(None, 17), (None, 9), (1, 17), (4, 11)])
+def test_fixed_batches_and_old_opsets(rows, opset, method, tmp_path):
+    normal = torch.randn(201, 3, 6, 6)
+    path = exported(
+        tmp_path / "model.onnx", cnn(), {"input": normal[: rows or 2]}, bool(rows), opset
+    )
+    assert_guards(path, normal.numpy(), tmp_path, method=method)
+
+
+def test_external_weights_and_the_fingerprint(tmp_path):
+    normal = torch.randn(300, 8).numpy()
+    paths = [
+        exported(tmp_path / f"{name}.onnx", mlp(), {"input": torch.randn(2, 8)}) for name in "ab"
+    ]
+    onnx.save(onnx.load(paths[0]), paths[0], save_as_external_data=True, size_threshold=0)
+    monitor = assert_guards(paths[0], normal, tmp_path)
+    monitor.save(tmp_path / "guard")
+    assert_same_report(
+        rangead.load(tmp_path / "guard", paths[0]).score(normal), monitor.score(normal)
+    )
+    with pytest.raises(ValueError, match="other weights"):
+        rangead.load(tmp_path / "guard", paths[1])
+
+
+def test_dynamic_quantisation(method, tmp_path):
+    quantize_dynamic(
+        exported(tmp_path / "model.onnx", mlp(), {"input": torch.randn(2, 8)}),
+        tmp_path / "small.onnx",
+    )
+    assert (
+        assert_guards(
+            tmp_path / "small.onnx", torch.randn(300, 8).numpy(), tmp_path, method=method
+        ).neurons
+        >= 64
+    )
+
+
+def test_a_transformer_agrees_with_its_torch_monitor(method, tmp_path):
+    model, normal, new = hugging_face("bert"), texts(200), texts(9, 20, high=50)
+    monitor = rangead.fit(exported(tmp_path / "bert.onnx", model, texts(2)), normal, method=method)
+    assert_same_report(
+        monitor(**new)[1], rangead.fit(model, normal, method=method).score(new), 0.02
+    )
+
+
+def test_scikit_learn_graphs_from_the_command_line_without_torch(tmp_path):
+    rows = torch.randn(300, 5).numpy()
+    np.save(tmp_path / "normal.npy", rows)
+    for name, model in (
+        ("mlp", MLPClassifier((20, 20), max_iter=5)),
+        ("tree", DecisionTreeClassifier()),
+    ):
+        onnx.save(
+            skl2onnx.to_onnx(model.fit(rows, (rows[:, 0] > 0) * 1), rows[:1]),
+            tmp_path / f"{name}.onnx",
+        )
+    assert (
+        assert_guards(tmp_path / "mlp.onnx", rows, tmp_path, method="paper", layers="Relu").neurons
+        == 40
+    )
+    code = (
+        "import sys; from rangead.cli.main import app;"
+        "app('fit normal.npy --model mlp.onnx -o out.onnx'.split(), standalone_mode=False);"
+        "print('torch' in sys.modules)"
+    )
+    assert python(code, cwd=tmp_path).endswith("False\n")
+    assert [own.name for own in onnx.load(tmp_path / "out.onnx").graph.output][-3:] == [
+        "score",
+        "p_value",
+        "is_anomaly",
+    ]
+    with pytest.raises(ValueError, match="TreeEnsemble"):
+        rangead.fit(tmp_path / "tree.onnx", rows)
+    with pytest.raises(ValueError, match="as an ONNX model"):
+        rangead.fit(tmp_path / "normal.npy", rows)
+    with pytest.raises(ValueError, match=r"takes shape \[None, 5\]"):
+        rangead.fit(tmp_path / "mlp.onnx", rows[:, :4])
