@@ -1,0 +1,1 @@
+"""The command line. `main` only declares options, so that `--help` loads nothing heavy."""

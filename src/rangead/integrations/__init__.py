@@ -1,0 +1,1 @@
+"""Thin bridges to other libraries. Each needs the extra of its name."""

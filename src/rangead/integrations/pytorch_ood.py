@@ -1,0 +1,40 @@
+"""rangead as a pytorch-ood detector."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+import rangead
+from rangead.core.extras import require
+
+require("pytorch-ood", "pytorch_ood")
+from pytorch_ood.api import Detector, RequiresFittingException  # noqa: E402
+
+
+class RangeADDetector(Detector):
+    """pytorch-ood's conventions: higher scores are more anomalous, and a negative label marks an outlier.
+
+    `options` are those of `rangead.fit`.
+    """
+
+    requires_fit = True
+
+    def __init__(self, model: nn.Module, **options: Any) -> None:
+        self.model, self.options = model, options
+        self.monitor: Any = None
+
+    def fit(self, data_loader: Iterable[Any]) -> Self:
+        self.monitor = rangead.fit(self.model, _known(data_loader), **self.options)
+        return self
+
+    @torch.no_grad()
+    def predict(self, x: Tensor) -> Tensor:
+        if self.monitor is None:
+            raise RequiresFittingException
+        return self.monitor(x.to(self.device or x.device))[1].score
+
+
+def _known(batches: Iterable[Any]) -> Iterator[Tensor]:
+    return (inputs[labels >= 0] for inputs, labels in batches)
