@@ -26,6 +26,11 @@ VARIANTS = {
     "padded title": "Orders,,,,,,,,\n,,,,,,,,\n" + CLEAN,
     "separator hint": "sep=;\n" + TABLE.write_csv(separator=";"),
     "missing as words": TABLE.write_csv(null_value="N/A"),
+    "decomposed accents": CLEAN.replace("ö", "o\u0308"),
+    "trailing separator": CLEAN.replace("\n", ",\n"),
+    "spreadsheet day numbers": TABLE.with_columns(
+        pl.col("placed").dt.epoch("s") / 86_400 + 25_569
+    ).write_csv(),
     "all quoted": TABLE.write_csv(quote_style="always"),
     "currency": with_total("${:,.2f}".format).write_csv(),
     "grouped by points": with_total(
@@ -69,6 +74,12 @@ def test_other_encodings_are_named(cli, expected, encoding):
     Path("other.csv").write_text(CLEAN, encoding)
     assert "--encoding" in cli("score", "guard", "other.csv", code=1).err
     assert scores(cli, "guard", "other.csv", "--encoding", encoding) == expected
+
+
+def test_a_row_of_totals_is_not_normal_data(cli, expected):
+    Path("other.csv").write_text(CLEAN + "Total,,,,1400,50000,230000,,\n")
+    assert "it sums up the others" in cli("fit", "other.csv", "-o", "other").err
+    assert scores(cli, "other", "clean.csv") == expected
 
 
 def test_an_ambiguous_date_is_not_guessed(cli, expected):

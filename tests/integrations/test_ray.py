@@ -8,6 +8,7 @@ import polars as pl
 import pytest
 import torch
 from samples import orders
+from test_examples import ROOT, run_page
 from torch import nn
 
 import rangead
@@ -86,3 +87,7 @@ def test_the_command_scores_a_folder(ray, cli):
     assert "of 900 rows" in cli("score", "guard", "in", "-o", "out", "--ray").err
     cli("score", "guard", "in", "-o", "single.parquet")
     assert pl.read_parquet("out").sort("order_id").equals(pl.read_parquet("single.parquet"))
+
+
+def test_the_docs(ray, cli):
+    assert run_page(ROOT / "docs" / "ray.md", cli)

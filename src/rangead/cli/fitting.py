@@ -1,5 +1,6 @@
 """`rangead fit`."""
 
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -15,6 +16,8 @@ from rangead.core.threshold import rows_needed
 from rangead.series.model import fit_series
 from rangead.tabular.fitting import Recipe, fit_table, sample_size
 from rangead.tabular.schema import find_column, select
+
+_TOTAL = re.compile(r"(?i)((grand )?totals?|sum|summe|gesamt):?")
 
 
 def fit_file(
@@ -36,6 +39,10 @@ def fit_file(
     )
     if not len(table):
         raise ValueError(f"{source.file.path} has a header and no rows.")
+    last = [cell for cell in table.row(-1) if cell not in ("", None)]
+    if last and _TOTAL.fullmatch(str(last[0]).strip()) and len(last) < table.width:
+        table = table[:-1]
+        notes.append(f"Left out the last row, {last[0]!r}: it sums up the others.")
     recipe = Recipe(settings, ignore=_names(ignore, table), keep=_names(keep, table))
     if time:
         archive.write(output, "series", fit_series(table, time, recipe, source.spelling, notes))

@@ -1,8 +1,9 @@
 """A fitted detector: everything needed to turn features into a Report."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -38,6 +39,10 @@ class Detector:
         in_range = all(view.runs.max() <= size for view in self.views)
         if not self.taps or found != expected or not in_range:
             raise ValueError(f"the detector's arrays do not fit its {size} features")
+
+    def __getstate__(self) -> dict[str, Any]:
+        # The packed arrays are made again after unpickling, aligned and writable.
+        return {field.name: getattr(self, field.name) for field in fields(self)}
 
     @property
     def fused(self) -> bool:

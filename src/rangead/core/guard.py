@@ -64,6 +64,8 @@ class Guard:
             "contamination": contamination,
         }
         settings = self.detector.settings
+        if confidence is not None and false_alarm_rate is None:
+            asked["false_alarm_rate"] = settings.false_alarm_rate
         if any(value is not None for value in asked.values()):
             settings = replace(settings, **asked)
         scores = np.concatenate([np.empty(0, np.float32), *self._calibration_scores(data)])

@@ -16,9 +16,10 @@ HALF_WIDTH = 0.5
 # A group's spread is pulled toward the common one as if by this many rows.
 PRIOR_ROWS = 30
 LEAST_SHRINKAGE, SHRINKAGE = 1e-4, 0.1
-FLAT_WEIGHT, FLAT_LAST_WEIGHT = 2.0, 0.8
+FLAT_WEIGHT, FLAT_LAST_WEIGHT = 4.0, 1.6
 EARLY_WEIGHT, MIDDLE_WEIGHT = 1.0, 2.0
 LAST_WEIGHT_PER_BIT, USUAL_CLASSES = 0.22, 8
+MOST_KURTOSIS = 50
 # Keeps a vector of zeros finite when it is scaled to unit length.
 TINY = 1e-20
 
@@ -134,7 +135,7 @@ def _decorrelate(
     values = _gather(rows, runs, unit)
     centre = values.mean(axis=0, dtype=np.float64).astype(np.float32)
     values -= centre
-    whitening = _whitening(values - _group_means(values, classes)[classes], centre)
+    whitening = _whitening(values - _group_means(values, classes)[classes], centre, not unit)
     values = values @ whitening
     groups = _cluster(values, random)
     means = _group_means(values, groups)
@@ -146,7 +147,7 @@ def _decorrelate(
     return View(runs, unit, centre, matrix, _bias(means), means - reach, means + reach)
 
 
-def _whitening(residuals: np.ndarray, centre: np.ndarray) -> np.ndarray:
+def _whitening(residuals: np.ndarray, centre: np.ndarray, spiky: bool) -> np.ndarray:
     """A triangular map that decorrelates: half the multiplications of a full one."""
     from scipy.linalg import solve_triangular
 
@@ -156,6 +157,13 @@ def _whitening(residuals: np.ndarray, centre: np.ndarray) -> np.ndarray:
     variance = covariance.diagonal().copy()
     # The fewer rows there are for each column, the less their correlations can be trusted.
     shrinkage = LEAST_SHRINKAGE + SHRINKAGE * min(size / rows, 4) ** 2
+    if spiky:
+        # A column that is almost always one value has a tiny variance. Widening it keeps its
+        # rare, normal spikes from outscoring everything else.
+        fourth = np.square(precise, out=precise).T
+        fourth = np.einsum("ij,ij->i", fourth, fourth) / rows
+        variance_of_spikes = fourth / (variance + 1e-30) / MOST_KURTOSIS
+        covariance[np.diag_indices(size)] = np.maximum(variance, variance_of_spikes)
     # A constant neuron must not turn rounding into evidence.
     rounding = (1e-4 * (np.abs(centre) + np.median(np.abs(centre)))) ** 2 + 1e-16
     covariance[np.diag_indices(size)] += (

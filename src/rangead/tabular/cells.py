@@ -35,6 +35,8 @@ _DATE = re.compile(
 )
 _TIME = r"[t ,]+(\d{1,2}):(\d\d)(?::(\d\d(?:[.,]\d+)?))? ?(am|pm)? ?(?:z|utc|gmt)? ?(?:([+-]\d\d):?(\d\d)?)?$"
 DAY = 86_400.0
+# A spreadsheet's day numbers: that of 1970-01-01, and the range from 1995 to 2064.
+SERIAL_EPOCH, SERIAL_DAYS = 25_569, (35_000, 60_000)
 
 
 @dataclass
@@ -78,8 +80,8 @@ class Spelling:
 
 
 def text(column: pl.Series) -> pl.Series:
-    """Trimmed and lower-cased, with null for every way of writing "missing"."""
-    cell = pl.first().cast(pl.String).str.strip_chars().str.to_lowercase()
+    """Normalised, trimmed and lower-cased, with null for every way of writing "missing"."""
+    cell = pl.first().cast(pl.String).str.normalize("NFKC").str.strip_chars().str.to_lowercase()
     return column.to_frame().select(pl.when(cell.is_in(MISSING).not_()).then(cell)).to_series()
 
 
@@ -148,6 +150,9 @@ def seconds(column: pl.Series, spelling: Spelling) -> np.ndarray:
     clock = hours * 3600 + number(minute) * 60 + number(second) - offset
     clock[(hours > 24) | (number(minute) > 59)] = np.nan
     moments = _days(cells.str.replace(_TIME, ""), column.name, spelling) * DAY + clock
+    serial = cells.str.replace(",", ".").cast(pl.Float64, strict=False).to_numpy()
+    in_range = (SERIAL_DAYS[0] <= serial) & (serial <= SERIAL_DAYS[1])
+    moments = np.where(in_range, np.round((serial - SERIAL_EPOCH) * DAY), moments)
     return np.where(cells.is_null(), np.nan, np.nan_to_num(moments, nan=np.inf))
 
 

@@ -31,6 +31,15 @@ def infer_columns(
     dates: dict[str, np.ndarray] = {}
     for series in table:
         name, kind, reason = series.name, kinds[series.name], None
+        if kind and name not in keep and not _has_values(series):
+            left_out.append(Skipped(name, "it is empty"))
+            continue
+        if (
+            kind == NUMBER
+            and name not in keep
+            and _are_day_numbers(name, cells.numbers(series, spelling.decimal))
+        ):
+            kind = DATE
         if kind == NUMBER:
             values = cells.numbers(series, spelling.decimal)
             column, reason = (
@@ -93,6 +102,28 @@ def _kind(series: pl.Series) -> str | None:
         NUMBER
         if any(np.isfinite(cells.numbers(written, mark)).mean() >= MOSTLY for mark in ".,")
         else CATEGORY
+    )
+
+
+def _has_values(series: pl.Series) -> bool:
+    if series.dtype.is_numeric() or series.dtype.is_temporal():
+        return series.drop_nans().count() > 0 if series.dtype.is_float() else series.count() > 0
+    return cells.text(series.unique().head(1000)).count() > 0
+
+
+def _are_day_numbers(name: str, values: np.ndarray) -> bool:
+    """Dates that a spreadsheet saved without their format."""
+    values = values[np.isfinite(values)]
+    in_range = (
+        len(values) > 0
+        and cells.SERIAL_DAYS[0] <= values.min() < values.max() <= cells.SERIAL_DAYS[1]
+    )
+    return bool(
+        in_range
+        and (
+            re.search(r"dat(e|um)", name.casefold())
+            or (np.ptp(values) < 1500 and (np.diff(values // 1) >= 0).all())
+        )
     )
 
 

@@ -1,6 +1,6 @@
 """A small dense network that runs in one kernel, a block of rows at a time."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any
 
@@ -67,6 +67,10 @@ class Network:
             raise ValueError(
                 "a network needs a layer that reads its inputs, and a name for each layer"
             )
+
+    def __getstate__(self) -> dict[str, Any]:
+        # The packed arrays are made again after unpickling, aligned and writable.
+        return {field.name: getattr(self, field.name) for field in fields(self)}
 
     @cached_property
     def taps(self) -> tuple[Tap, ...]:

@@ -83,21 +83,20 @@ class TableFile:
 
         try:
             book = CalamineWorkbook.from_path(self.path)
-            filled = [
-                name
+            sheets = [
+                book.get_sheet_by_name(name)
                 for name in book.sheet_names
-                if self.sheet in (None, name) and book.get_sheet_by_name(name).height
+                if self.sheet in (None, name)
             ]
         except CalamineError as error:
             raise ValueError(f"Cannot read {self.path} as a workbook: {error}.") from error
+        # A sheet of notes has one column.
+        filled = [own for own in sheets if own.width > 1] or [own for own in sheets if own.height]
         if len(filled) != 1:
             raise ValueError(
                 f"{self.path} has the sheets {', '.join(book.sheet_names)}. Name one that has rows with --sheet."
             )
-        rows = [
-            [_cell_text(cell) for cell in row]
-            for row in book.get_sheet_by_name(filled[0]).iter_rows()
-        ]
+        rows = [[_cell_text(cell) for cell in row] for row in filled[0].iter_rows()]
         start = self._find_header(rows[:HEAD_ROWS])
         yield pl.DataFrame(rows[start + 1 :], dict.fromkeys(self._names(), pl.String), orient="row")
 

@@ -131,7 +131,6 @@ class Monitor(nn.Module, Guard):
         with torch.autocast(features.device.type, enabled=False):
             return output, expression.report(torch, features)
 
-    @torch.compiler.assume_constant_result
     def _expression_on(self, device: torch.device) -> Expression:
         with torch.inference_mode(False):
             expression = Expression(self.detector, lambda array: torch.tensor(array, device=device))

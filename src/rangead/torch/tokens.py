@@ -18,6 +18,7 @@ from rangead.core.guard import describe
 from rangead.core.result import Report
 from rangead.core.sequences import Lengths, TokenReport, learn_lengths, sequence_report
 from rangead.core.settings import Settings
+from rangead.core.taps import prune
 from rangead.core.threshold import Threshold, choose_threshold
 from rangead.torch.attachment import Attachment
 from rangead.torch.batches import Batch, read_batches
@@ -191,12 +192,19 @@ def fit_tokens(
         raise ValueError("Cannot fit on this normal data: it has no rows.")
     # The head is as wide as the vocabulary, and generate() runs it on the last token only.
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
-    plan, _ = discover(model, Batch((), by_keyword(model, first)), layers, settings, without=head)
+    probe = Batch((), by_keyword(model, first))
+    plan, _ = discover(model, probe, layers, replace(settings, max_neurons=None), without=head)
     if set(plan.calls) != {1} or not all(tap.pooled for tap in plan.taps):
         raise ValueError(
             "Token scores need layers that run once and see every token. Name such layers in layers=."
         )
-    plan = replace(plan, taps=tuple(replace(tap, pooled=False) for tap in plan.taps))
+    # The feed-forward neurons, the widest, tell foreign tokens apart far better than attention does.
+    widest = max(tap.channels for tap in plan.taps) if layers is None else 0
+    taps = prune(
+        [replace(tap, pooled=False) for tap in plan.taps if tap.channels >= widest],
+        settings.max_neurons,
+    )
+    plan = replace(plan, taps=tuple(taps), calls=(1,) * len(taps))
     wiring, state = Wiring(model, plan, means=False, masks=False), new_state(plan.taps, settings)
     held_out: list[Batch] = []
     try:

@@ -1,0 +1,29 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# Installing skips bytecode, which is quick, so each module must be free to cache its own.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test lint
+
+demo: .venv/has-core
+	$(BIN)/rangead demo
+
+test: .venv/has-dev
+	$(BIN)/pytest -n 2 --dist loadfile
+
+lint: .venv/has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/has-core: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --no-compile --editable .
+	touch $@
+
+.venv/has-%: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --no-compile --editable ".[$*]"
+	touch $@

@@ -1,0 +1,1 @@
+"""Detection and speed benchmarks. They call rangead through its public API only."""

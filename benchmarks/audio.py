@@ -1,0 +1,127 @@
+"""UrbanSound with gunshots held out, on a temporal convolutional network."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from benchmarks.harness import Row, Run, mean_of, show_suites
+from benchmarks.model_methods import fit_gram, recording
+from benchmarks.model_suites import Observed, Subject, Suite
+from benchmarks.table_tasks import split
+
+
+class Block(nn.Module):
+    def __init__(self, width: int, dilation: int) -> None:
+        super().__init__()
+        causal = nn.ConstantPad1d((2 * dilation, 0), 0)
+        self.layers = nn.Sequential(
+            causal, nn.Conv1d(width, width, 3, dilation=dilation), nn.BatchNorm1d(width), nn.ReLU()
+        )
+
+    def forward(self, values: Tensor) -> Tensor:
+        return values + self.layers(values)
+
+
+def tcn(channels: int, classes: int, kernel: int, stride: int, width: int = 64) -> nn.Sequential:
+    stem = nn.Sequential(
+        nn.Conv1d(channels, width, kernel, stride), nn.BatchNorm1d(width), nn.ReLU()
+    )
+    hidden = nn.Sequential(
+        nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(width, width), nn.ReLU()
+    )
+    return nn.Sequential(
+        stem, *(Block(width, 2**level) for level in range(5)), hidden, nn.Linear(width, classes)
+    )
+
+
+def trained_subject(
+    run: Run,
+    name: str,
+    model: nn.Sequential,
+    sets: dict[str, Tensor],
+    labels: np.ndarray,
+    epochs: int,
+) -> Subject:
+    """Train on `sets["train"]`, or load the weights from the cache."""
+    classes, path = (
+        torch.tensor(np.unique(labels, return_inverse=True)[1]),
+        run.path(name, "weights", suffix=".pt"),
+    )
+    if not path.exists():
+        optimiser = torch.optim.Adam(model.parameters(), 2e-3)
+        for _ in range(epochs):
+            for rows in torch.randperm(len(classes)).split(32):
+                optimiser.zero_grad()
+                nn.functional.cross_entropy(model(sets["train"][rows]), classes[rows]).backward()
+                optimiser.step()
+        torch.save(model.state_dict(), path)
+    model.load_state_dict(torch.load(path))
+    model.eval()
+    stages = {str(index): stage for index, stage in enumerate(model[:-2])}
+    fitted = []
+
+    def batches(own: str) -> Iterator[dict[str, Tensor]]:
+        return ({"input": part} for part in sets[own].split(64))
+
+    def observe(batch: dict[str, Tensor], forward: Callable[[], Observed]) -> Observed:
+        if not fitted:
+            labelled = zip(sets["train"].split(64), classes.split(64), strict=True)
+            fitted.append(
+                fit_gram(list(stages.values()), model[-2:], model[-1].out_features, labelled)
+            )
+        with recording(stages | {"hidden": model[-2], "logits": model[-1]}) as outputs:
+            found = forward()
+        gram = fitted[0].predict_structured(outputs["logits"], [outputs[stage] for stage in stages])
+        return found | {
+            "train/Gram": gram,
+            "maps": outputs["hidden"][:, :, None, None],
+            "inputs": batch["input"],
+        }
+
+    return Subject(
+        name,
+        model,
+        model[-1],
+        batches,
+        lambda _: classes,
+        observe,
+        {"held out": Suite("train", "test", ["odd"])},
+    )
+
+
+def judge_split(run: Run, by_fold: bool, seed: int) -> dict[str, Row | None]:
+    clips = np.load(run.data / "audio" / "urbansound8k.npz")
+    sounds, labels = torch.tensor(clips["X"] / 32768, dtype=torch.float32)[:, None], clips["y"]
+    gunshot = np.array(["gun" in name for name in clips["class_names"]])[labels]
+    train, test = split(np.flatnonzero(~gunshot), 0.8)
+    if by_fold:
+        train, test = (
+            np.flatnonzero(~gunshot & ((clips["fold"] == 10) == side)) for side in (False, True)
+        )
+    torch.manual_seed(seed)
+    sets = {"train": sounds[train], "test": sounds[test], "odd": sounds[gunshot]}
+    subject = trained_subject(
+        run, f"TCN {by_fold} {seed}", tcn(1, 9, 64, 32), sets, labels[train], 2 if run.quick else 20
+    )
+    subject.variants["rangead paper, σ = 0.001"] = {"method": "paper", "quantile": 0.001}
+    return subject.judge(run, "held out")
+
+
+def main(run: Run) -> None:
+    results = {}
+    for title, by_fold, seeds in (
+        ("random split", False, 1 if run.quick else 3),
+        ("split by fold", True, 1),
+    ):
+        runs = [
+            own
+            for seed in range(seeds)
+            if (own := run.cached(("audio", title, seed), judge_split, run, by_fold, seed))
+        ]
+        results[title] = {
+            name: mean_of(own.get(name) for own in runs) for name in (runs[0] if runs else ())
+        }
+    run.store(("summary", "TCN"), results)
+    show_suites("UrbanSound", results)

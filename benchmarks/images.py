@@ -1,0 +1,167 @@
+"""Far, near and broken images, on Swin-T and ResNet-18."""
+
+from collections.abc import Callable, Iterator
+from functools import cache
+from pathlib import Path
+
+import timm
+import torch
+from PIL import Image
+from torch import Tensor, nn
+from torchvision.transforms import functional as transforms
+
+from benchmarks.harness import Run, show, show_suites
+from benchmarks.model_methods import fit_gram, recording
+from benchmarks.model_suites import Observed, Subject, Suite
+
+MODELS = {"Swin-T": "swin_tiny_patch4_window7_224.ms_in1k", "ResNet-18": "resnet18.a1_in1k"}
+FAR = ("ood_astronomy", "ood_illusions", "ood_textures", "ood_clipart")
+SWIN_NEURONS = 12_904  # what the default watches
+
+
+def normalised(images: Tensor) -> Tensor:
+    return transforms.normalize(images, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+
+
+BROKEN: dict[str, Callable[[Tensor], Tensor]] = {
+    "BGR": lambda images: normalised(images.flip(1)),
+    "noise": lambda images: normalised((images + 0.12 * torch.randn_like(images)).clamp(0, 1)),
+    "blur": lambda images: normalised(transforms.gaussian_blur(images, 19, 3.0)),
+    "raw": lambda images: images,
+}
+SUITES = {
+    "far": Suite("imagenet_sample", "imagenette_val", FAR),
+    "near": Suite("imagenette_train", "imagenette_val", ["imagenet_sample"]),
+    "broken": Suite("imagenette_train", "imagenette_val", list(BROKEN)),
+}
+
+
+def paths(run: Run, name: str) -> list[Path]:
+    folder = "imagenette_val" if name in BROKEN else name.removesuffix(" even")
+    found = sorted((run.data / "vision" / folder).iterdir())[:: 5 if run.quick else 1]
+    return found[::2] if name.endswith(" even") else found
+
+
+def read(files: list[Path]) -> Tensor:
+    images = (Image.open(path).convert("RGB") for path in files)
+    sized = (
+        own if own.size == (224, 224) else transforms.center_crop(transforms.resize(own, 256), 224)
+        for own in images
+    )
+    return torch.stack([transforms.to_tensor(image) for image in sized])
+
+
+def wordnet_ids(run: Run, name: str) -> list[str]:
+    return [path.name.split("__")[0] for path in paths(run, name)]
+
+
+def subject(run: Run, name: str) -> Subject:
+    model, swin = timm.create_model(MODELS[name], pretrained=True).eval(), name == "Swin-T"
+    head = model.get_classifier()
+    stages = (
+        list(model.layers) if swin else [model.layer1, model.layer2, model.layer3, model.layer4]
+    )
+    watched = {f"stage {index}": stage for index, stage in enumerate(stages)} | {
+        "last": model.norm if swin else model.layer4
+    }
+    blocks = [block for stage in stages for block in stage.blocks] if swin else []
+    watched |= {f"after {i}": block for i, block in enumerate(blocks)} | {
+        f"in {i}": block.mlp.act for i, block in enumerate(blocks)
+    }
+
+    def channels_first(values: Tensor) -> Tensor:
+        return values.permute(0, 3, 1, 2) if swin else values
+
+    def batches(own: str) -> Iterator[dict[str, Tensor]]:
+        files = paths(run, own)
+        torch.manual_seed(0)
+        return (
+            {"x": BROKEN.get(own, normalised)(read(files[at : at + 4]))}
+            for at in range(0, len(files), 4)
+        )
+
+    def classes(own: str) -> Tensor:
+        ids = wordnet_ids(run, own)
+        return torch.tensor([sorted(set(ids)).index(each) for each in ids])
+
+    every_class = timm.data.ImageNetInfo().label_names()
+    known = [every_class.index(own) for own in sorted(set(wordnet_ids(run, "imagenette_train")))]
+
+    def known_logits(last_stage: Tensor) -> Tensor:
+        last = channels_first(model.norm(last_stage.permute(0, 2, 3, 1))) if swin else last_stage
+        return head(last.mean(dim=(2, 3)))[:, known]
+
+    @cache
+    def gram() -> object:
+        stem = (
+            model.patch_embed
+            if swin
+            else nn.Sequential(model.conv1, model.bn1, model.act1, model.maxpool)
+        )
+        steps = [lambda x: channels_first(stages[0](stem(x)))]
+        steps += [
+            lambda x, own=own: channels_first(own(x.permute(0, 2, 3, 1) if swin else x))
+            for own in stages[1:]
+        ]
+        labelled = zip(
+            (batch["x"] for batch in batches("imagenette_train")),
+            classes("imagenette_train").split(4),
+            strict=True,
+        )
+        return fit_gram(steps, known_logits, len(known), labelled)
+
+    def observe(batch: dict[str, Tensor], forward: Callable[[], Observed]) -> Observed:
+        with recording(watched) as outputs:
+            found = forward()
+        if "imagenette_train/rangead" in found:
+            features = [channels_first(outputs[f"stage {index}"]) for index in range(4)]
+            with torch.no_grad():
+                found["imagenette_train/Gram"] = gram().predict_structured(
+                    known_logits(features[-1]), features
+                )
+        for where in ("in", "after") if swin else ():
+            peaks = [
+                outputs[f"{where} {index}"].flatten(1, -2).amax(dim=1)
+                for index in range(len(blocks))
+            ]
+            found[where] = torch.cat(peaks, dim=1)
+        return found | {
+            "maps": channels_first(outputs["last"]).contiguous(),
+            "inputs": nn.functional.avg_pool2d(batch["x"], 7),
+        }
+
+    own = Subject(name, model, head, batches, classes, observe, SUITES)
+    if swin:
+        own.variants["rangead, a quarter of the neurons"] = {"max_neurons": SWIN_NEURONS // 4}
+    return own
+
+
+def main(run: Run) -> None:
+    known = set(wordnet_ids(run, "imagenette_train"))
+    unknown = torch.tensor([own not in known for own in wordnet_ids(run, "imagenet_sample")])
+    rates = []
+    for name in list(MODELS)[::-1]:
+        own = subject(run, name)
+        results = {
+            title: own.judge(
+                run, title, lambda of: unknown if of == "imagenet_sample" else slice(None)
+            )
+            for title in SUITES
+        }
+        run.store(("summary", name), results)
+        show_suites(name, results)
+        astronomy = [
+            [method, results["far"][method]["auroc ood_astronomy"]] for method in own.variants
+        ]
+        show(f"{name}: Imagenette against astronomy", ["", "AUROC"], astronomy)
+        rates.append(
+            [
+                name,
+                *own.false_alarms(run, "imagenette_train", "imagenette_val even", "imagenette_val"),
+            ]
+        )
+    show(
+        "False alarms on Imagenette at 1%",
+        ["", "calibrated on training rows", "on validation rows"],
+        rates,
+    )

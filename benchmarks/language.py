@@ -1,0 +1,112 @@
+"""Token scores of distilgpt2, fitted on SST-2, against its own perplexity."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import rangead
+from benchmarks.harness import Run, metrics, show
+from benchmarks.text import OTHER_TEXTS, lines
+
+MODEL = "distilbert/distilgpt2"
+TRAINING_TEXTS, TEST_TEXTS, SPAN = 2000, 200, 5
+
+
+def measure(run: Run) -> dict[str, list]:
+    tokenizer, model = (
+        AutoTokenizer.from_pretrained(MODEL),
+        AutoModelForCausalLM.from_pretrained(MODEL).eval(),
+    )
+    tokenizer.pad_token, random = tokenizer.eos_token, np.random.default_rng(0)
+
+    def tokens(name: str, count: int) -> list[list[int]]:
+        texts = random.permutation([row["text"] for row in lines(run, name)])[:count].tolist()
+        return sorted(tokenizer(texts)["input_ids"], key=len)
+
+    def batches(sequences: list[list[int]]) -> Iterator[dict]:
+        return (
+            dict(tokenizer.pad({"input_ids": sequences[at : at + 8]}, return_tensors="pt"))
+            for at in range(0, len(sequences), 8)
+        )
+
+    # The head's 50,257 logits are half of a pass, and the guard does not read them.
+    monitor = rangead.fit_tokens(
+        model,
+        (own | {"logits_to_keep": 1} for own in batches(tokens("sst2_train", TRAINING_TEXTS))),
+    )
+
+    @torch.no_grad()
+    def scored(sequences: list[list[int]]) -> list[tuple]:
+        """For each sequence: its score, its flag, its token scores and its tokens' surprise."""
+        results = []
+        for batch in batches(sequences):
+            output, report = monitor(**batch)
+            surprise = (
+                -output.logits[:, :-1]
+                .log_softmax(2)
+                .gather(2, batch["input_ids"][:, 1:, None])[:, :, 0]
+            )
+            for row, size in enumerate(batch["attention_mask"].sum(1)):
+                results.append(
+                    (
+                        report.score[row],
+                        report.is_anomaly[row],
+                        report.token_score[row, 1:size],
+                        surprise[row, : size - 1],
+                    )
+                )
+        return results
+
+    test = tokens("sst2_test", 2 * TEST_TEXTS)
+    normal, others = scored(test), {name: tokens(name, TEST_TEXTS) for name in OTHER_TEXTS}
+    found = []
+    for name, sequences in others.items():
+        odd = scored(sequences)
+        areas = [
+            metrics(list(map(pick, normal)), list(map(pick, odd)))["auroc"]
+            for pick in (lambda own: own[0], lambda own: own[3].mean())
+        ]
+        found.append([name, *areas])
+
+    hosts = [own for own in test if len(own) >= 10][::3]
+    donors = [own for sequences in others.values() for own in sequences if len(own) > SPAN]
+    starts = [int(random.integers(2, len(own) - 2)) for own in hosts]
+    spliced = [
+        own[:at] + donors[random.integers(len(donors))][1 : 1 + SPAN] + own[at:]
+        for own, at in zip(hosts, starts, strict=True)
+    ]
+    hits = np.array(
+        [
+            [0 <= 1 + own[part].argmax() - at < SPAN for part in (2, 3)]
+            for own, at in zip(scored(spliced), starts, strict=True)
+        ]
+    )
+    chance = np.mean([SPAN / (len(own) - 1) for own in spliced])
+
+    prompt = torch.tensor(test[len(test) // 2])[None]
+    cached, plain = (
+        monitor.generate(prompt, max_new_tokens=20, use_cache=own, pad_token_id=0)[1].token_score
+        for own in (True, False)
+    )
+    thirds = np.array_split(np.array([(own[0], own[1]) for own in normal], float), 3)
+    return {
+        "texts": found,
+        "span": [[*hits.mean(axis=0), chance, f"{(cached - plain).nan_to_num().abs().max():.0e}"]],
+        "length": [
+            [name, *own.mean(axis=0)]
+            for name, own in zip(("short", "middle", "long"), thirds, strict=True)
+        ],
+    }
+
+
+def main(run: Run) -> None:
+    results = run.cached(("language", "rangead"), measure, run)
+    show("SST-2 against other texts (AUROC)", ["", "rangead", "perplexity"], results["texts"])
+    show(
+        "The highest token lies in an inserted span",
+        ["rangead", "surprise", "chance", "largest change without the cache"],
+        results["span"],
+    )
+    show("Normal sequences by length", ["", "mean score", "flagged at 1%"], results["length"])

@@ -1,0 +1,153 @@
+"""Sensor streams (SKAB, NAB), and whole series with a class held out (UCR)."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import numpy as np
+import polars as pl
+import torch
+from numpy.lib.stride_tricks import sliding_window_view
+
+import rangead
+from benchmarks.audio import tcn, trained_subject
+from benchmarks.harness import Row, Run, mean_of, metrics, show, show_suites
+from benchmarks.table_methods import pyod
+from benchmarks.table_tasks import files
+
+WINDOW = 32
+LABELS = ("anomaly", "changepoint")
+Stream = tuple[str, pl.DataFrame, int]  # name, table with the time first, steps of normal history
+
+
+def streams(run: Run, source: str) -> Iterator[Stream]:
+    """Each source's own convention: SKAB trains on 400 steps of a run, NAB on the first 15%."""
+    for path in files(run, f"series/{source}", "*.csv"):
+        table = pl.read_csv(path, try_parse_dates=True, infer_schema_length=None)
+        start = 400 if source == "skab" else int(0.15 * len(table))
+        if "anomaly" in table.columns and table["anomaly"][start:].cast(bool).any():
+            yield path.stem, table, start
+
+
+def ours(table: pl.DataFrame, start: int, **options: object) -> np.ndarray:
+    return (
+        rangead.SeriesDetector(table.columns[0], **options)
+        .fit(table[:start])
+        .report(table)
+        .score[start:]
+    )
+
+
+def windowed(name: str, table: pl.DataFrame, start: int) -> np.ndarray:
+    values = table[:, 1:].to_numpy()
+    windows = sliding_window_view(values, WINDOW, axis=0).reshape(len(values) - WINDOW + 1, -1)
+    if name == "PCA":
+        from pyod.models.pca import PCA
+
+        return (
+            PCA()
+            .fit(windows[: start - WINDOW + 1])
+            .decision_function(windows[start - WINDOW + 1 :])
+        )
+    return pyod(name, windows[: start - WINDOW + 1], None, 0)(windows[start - WINDOW + 1 :])
+
+
+def lstm(table: pl.DataFrame, start: int) -> np.ndarray:
+    from pyod.models.ts_lstm import LSTMAD
+
+    torch.manual_seed(0)
+    values = table[:, 1:].to_numpy()
+    values = (values - values[:start].mean(axis=0)) / (values[:start].std(axis=0) + 1e-9)
+    return LSTMAD().fit(values[:start]).decision_function(values)[start:]
+
+
+METHODS: dict[str, Callable[[pl.DataFrame, int], np.ndarray]] = {
+    "rangead": ours,
+    "rangead paper": partial(ours, method="paper"),
+}
+METHODS |= {f"windowed {name}": partial(windowed, name) for name in ("IForest", "KNN", "PCA")} | {
+    "LSTM": lstm
+}
+
+
+def evaluate(method: str, table: pl.DataFrame, start: int) -> Row:
+    scores, odd = (
+        METHODS[method](table.drop(LABELS, strict=False), start),
+        table["anomaly"][start:].to_numpy() > 0,
+    )
+    return metrics(scores[~odd], scores[odd])
+
+
+def later_false_alarms(table: pl.DataFrame) -> float:
+    """Fitted on the first 70% of a stream's anomaly-free start, the share flagged in the rest."""
+    odd = table["anomaly"].cast(bool) if "anomaly" in table.columns else pl.Series([False])
+    table = table[: odd.arg_max() if odd.any() else None].drop(LABELS, strict=False)
+    start = int(0.7 * len(table))
+    return float(
+        rangead.SeriesDetector(table.columns[0])
+        .fit(table[:start])
+        .report(table)
+        .is_anomaly[start:]
+        .mean()
+    )
+
+
+def held_out_class(run: Run, name: str) -> dict[str, Row | None]:
+    archive = np.load(run.data / "series" / f"{name}.npz")
+    values, labels, train = (
+        torch.tensor(archive["X"], dtype=torch.float32),
+        archive["y"],
+        archive["split"] == "train",
+    )
+    odd = labels == np.random.default_rng(0).choice(np.unique(labels))
+    sets = {"train": values[train & ~odd], "test": values[~train & ~odd], "odd": values[odd]}
+    torch.manual_seed(0)
+    stride = 1 + values.shape[2] // 100
+    model = tcn(values.shape[1], len(np.unique(labels)) - 1, 4 * stride, stride, 32)
+    epochs = max(2, (100 if run.quick else 600) * 32 // len(sets["train"]))
+    return trained_subject(run, f"UCR {name}", model, sets, labels[train & ~odd], epochs).judge(
+        run, "held out"
+    )
+
+
+def main(run: Run) -> None:
+    results = {}
+    for source in ("skab", "nab"):
+        found = list(streams(run, source))
+        results[source.upper()] = {
+            method: mean_of(
+                run.cached((source, name, method), evaluate, method, table, start)
+                for name, table, start in found
+            )
+            for method in METHODS
+        }
+    show_suites("Sensor streams, point by point", results)
+    long = [
+        path
+        for path in files(run, "series", "*/*.csv")
+        if path.parent.name == "nab" or "free" in path.name
+    ]
+    rates = [
+        [
+            path.stem,
+            run.cached(
+                ("later", path.stem, "rangead"),
+                later_false_alarms,
+                pl.read_csv(path, try_parse_dates=True),
+            ),
+        ]
+        for path in long
+    ]
+    show("False alarms at 1% on later normal steps", ["stream", "flagged"], rates)
+    sets = [
+        own
+        for path in files(run, "series")
+        if (own := run.cached(("ucr", path.stem), held_out_class, run, path.stem))
+    ]
+    show_suites(
+        "Whole series",
+        {
+            "UCR, a class held out": {
+                name: mean_of(own.get(name) for own in sets) for name in (sets[0] if sets else ())
+            }
+        },
+    )

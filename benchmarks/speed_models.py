@@ -1,0 +1,142 @@
+"""What a guard adds to a model's time."""
+
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import pairwise
+
+import timm
+import torch
+import transformers
+from torch import Tensor, nn
+
+import rangead
+from benchmarks import images, language, text
+from benchmarks.harness import Run
+from benchmarks.timing import duration, medians, once, over, twin
+
+Table = list[list]
+
+
+def mlp(*widths: int) -> nn.Module:
+    layers = [part for pair in pairwise(widths) for part in (nn.Linear(*pair), nn.ReLU())]
+    return nn.Sequential(*layers[:-1])
+
+
+def pictures(rows: int) -> Tensor:
+    return torch.randn(rows, 3, 224, 224)
+
+
+def token_ids(rows: int, length: int = 32) -> Tensor:
+    return torch.randint(1000, 9000, (rows, length))
+
+
+def pretrained(name: str) -> nn.Module:
+    if name in images.MODELS:
+        return timm.create_model(images.MODELS[name], pretrained=True)
+    return transformers.AutoModelForSequenceClassification.from_pretrained(text.MODEL)
+
+
+# name: (model, inputs, batch sizes, seconds to spend on each size)
+MODELS: dict[str, tuple[Callable[[], nn.Module], Callable[[int], Tensor], tuple[int, ...], float]] = {
+    "MLP 50-1000-1000": (partial(mlp, 50, 1000, 1000, 10), lambda rows: torch.randn(rows, 50), (1, 256, 4096), 5),
+    "ResNet-18": (partial(pretrained, "ResNet-18"), pictures, (1, 32), 15),
+    "Swin-T": (partial(pretrained, "Swin-T"), pictures, (1, 32), 20),
+    "DistilBERT, 32 tokens": (partial(pretrained, "DistilBERT"), token_ids, (1, 32), 15),
+    "MLP 37-333-777, bfloat16": (lambda: mlp(37, 333, 777, 3).bfloat16(), lambda rows: torch.randn(rows, 37).bfloat16(), (1, 100, 1000), 1.5),
+    "MobileNetV3, channels-last": (
+        lambda: timm.create_model("mobilenetv3_large_100").to(memory_format=torch.channels_last),
+        lambda rows: pictures(rows).to(memory_format=torch.channels_last), (1, 10), 4,
+    ),
+    "ViT-Ti": (partial(timm.create_model, "vit_tiny_patch16_224"), pictures, (1, 10), 4),
+    "LSTM 256, 100 steps": (partial(nn.LSTM, 19, 256, 2, batch_first=True), lambda rows: torch.randn(rows, 100, 19), (1, 10, 100), 2),
+}  # fmt: skip
+
+
+def flags(monitor: Callable, inputs: Tensor) -> Tensor:
+    return monitor(inputs)[1].is_anomaly
+
+
+@torch.no_grad()
+def overhead(run: Run, name: str) -> Table:
+    build, inputs, sizes, seconds = MODELS[name]
+    model = build().eval()
+    # Enough rows, where they are cheap, for the default's views to have their full number of groups.
+    normal = inputs(2000 if name.startswith("MLP") else 16)
+    monitors = [rangead.fit(twin(model), normal, method=method) for method in ("paper", "auto")]
+    rows = []
+    for size in sizes[: 1 if run.quick else None]:
+        batch = inputs(size)
+        plain, *guarded = medians(
+            partial(model, batch),
+            *(partial(flags, own, batch) for own in monitors),
+            seconds=1 if run.quick else seconds,
+            least=5,
+        )
+        rows.append([name, size, duration(plain), *(over(own, plain) for own in guarded)])
+    return rows
+
+
+def range_check(_: Run) -> Table:
+    """A whole `monitor(x)` call on a model that does nothing."""
+    monitor = rangead.fit(nn.Identity().eval(), torch.randn(500, 2000), method="paper")
+    low, high = torch.from_numpy(monitor.ranges["model"])
+    rows = []
+    for size in (256, 1024, 8192):
+        values = torch.randn(size, 2000)
+        ours, expression = medians(
+            partial(monitor, values),
+            lambda own=values: ((own < low) | (own > high)).sum(1),
+            seconds=1,
+        )
+        again, read = medians(partial(monitor, values), values.sum, seconds=1)
+        rows.append([size, duration(ours), f"{expression / ours:.0f}×", f"{again / read:.2f}×"])
+    return rows
+
+
+@torch.no_grad()
+def fitting(run: Run) -> Table:
+    """Every tenth batch also goes through the untouched model, which gives the time of a plain pass."""
+    rows = []
+    for name, inputs, count, size in (
+        ("ResNet-18", pictures, 2000, 8),
+        ("DistilBERT", partial(token_ids, length=16), 5000, 20),
+    ):
+        model, plain, aside = pretrained(name).eval(), [], []
+        batches = count // size // (10 if run.quick else 1)
+
+        def data(
+            model=model, inputs=inputs, size=size, batches=batches, plain=plain, aside=aside
+        ) -> Iterator[Tensor]:
+            for index in range(batches):
+                start, batch = time.perf_counter(), inputs(size)
+                plain += [once(model, batch)[0]] if index % 10 == 5 else []
+                aside.append(time.perf_counter() - start)
+                yield batch
+
+        whole, one_pass = (
+            once(rangead.fit, twin(model), data())[0] - sum(aside),
+            sum(plain) / len(plain) * batches,
+        )
+        rows.append(
+            [f"{name}, {batches * size:,} inputs", duration(one_pass), f"{whole / one_pass:.2f}×"]
+        )
+    return rows
+
+
+def generation(run: Run) -> Table:
+    model = transformers.AutoModelForCausalLM.from_pretrained(language.MODEL).eval()
+    monitor, rows = (
+        rangead.fit_tokens(twin(model), [{"input_ids": token_ids(100, 24), "logits_to_keep": 1}]),
+        [],
+    )
+    for size, tokens in ((1, 30), (8, 30))[: 1 if run.quick else None]:
+        prompt, options = (
+            token_ids(size, 16),
+            {"max_new_tokens": tokens, "min_new_tokens": tokens, "pad_token_id": 0},
+        )
+        plain, guarded = medians(
+            *(partial(own.generate, prompt, **options) for own in (model, monitor)), seconds=20
+        )
+        rows.append([size, tokens, duration(plain), over(guarded, plain)])
+    return rows

@@ -1,0 +1,109 @@
+"""The programs in examples/, and every example in the README and the docs."""
+
+import json
+import re
+import runpy
+import shlex
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+import pytest
+import timm
+import torch
+from fastapi.testclient import TestClient
+from models import hugging_face, mlp, texts
+from PIL import Image
+from samples import orders, sensors
+
+import rangead
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+def run_page(page, cli):
+    """Run a page's Python blocks and its `rangead` commands in order, on what the docs assume a reader has."""
+    model, x = mlp(4), torch.randn(3, 4)
+    table, new_table = (orders(seed=seed).drop("express") for seed in (0, 1))
+    names = {
+        "rangead": rangead, "model": model, "x": x, "normal_data": torch.randn(500, 4), "validation_data": torch.randn(500, 4),
+        "traffic": [x], "table": table, "new_table": new_table, "history": sensors(), "readings": sensors(300, seed=1),
+        "language_model": hugging_face("gpt2"), "normal_texts": texts(200), "prompts": {"input_ids": torch.tensor([[3, 4, 5]])},
+    }  # fmt: skip
+    orders().write_csv("normal.csv")
+    orders(seed=1).with_columns(fraud=pl.col("total") > 2000).write_csv("new.csv")
+    sensors().write_csv("history.csv")
+    sensors(300, seed=1).write_csv("today.csv")
+    np.save("normal.npy", names["normal_data"].numpy())
+    Path("folder").mkdir()
+    new_table.write_parquet("folder/0.parquet")
+    torch.onnx.export(
+        model, (x,), "model.onnx", input_names=["input"], dynamic_axes={"input": [0]}, dynamo=False
+    )
+    ran = 0
+    for language, block in re.findall(r"```(python|sh)\n(.*?)```", page.read_text(), re.S):
+        if language == "python":
+            exec(block, names)
+            ran += 1
+        for line in re.findall(r"^rangead (?!demo)(.*)", block if language == "sh" else "", re.M):
+            cli(*shlex.split(line, comments=True))
+            ran += 1
+    return ran
+
+
+@pytest.mark.parametrize(
+    "page",
+    [own for own in PAGES if "```python" in own.read_text() and own.name != "ray.md"],
+    ids=lambda own: own.name,
+)
+def test_docs(page, cli):
+    assert run_page(page, cli)
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+            assert (page.parent / link).exists(), (page, link)
+
+
+def test_service():
+    client = TestClient(runpy.run_path(ROOT / "examples/service.py")["app"])
+    answer = client.post("/predict", json={"rows": [[0, 0, 0, 0], [50, 0, 0, 0]]}).json()
+    assert answer["is_anomaly"] == [False, True]
+    assert "rangead_flagged_total 1.0" in client.get("/metrics").text
+
+
+def test_two_folders(tmp_path, monkeypatch, capsys):
+    small = timm.create_model("test_resnet")
+    monkeypatch.setattr(timm, "create_model", lambda *_, **__: small)
+    random = np.random.default_rng(0)
+    for folder, count in (("normal", 30), ("new", 3)):
+        (tmp_path / folder).mkdir()
+        for index in range(count):
+            Image.fromarray(random.integers(0, 255, (32, 32, 3), np.uint8)).save(
+                tmp_path / folder / f"{index}.png"
+            )
+    Image.new("RGB", (40, 32), "white").save(tmp_path / "new" / "blank.JPG")
+    runpy.run_path(ROOT / "examples/two_folders.py")["main"](
+        tmp_path / "normal", tmp_path / "new", "", tmp_path / "report.html"
+    )
+    assert "blank.JPG" in capsys.readouterr().out.splitlines()[1]
+
+
+@pytest.mark.skipif(not shutil.which("npm"), reason="needs Node.js")
+def test_node(tmp_path):
+    folder = shutil.copytree(ROOT / "examples/node", tmp_path / "node")
+    subprocess.run(
+        ["npm", "install", "--ignore-scripts", "--no-audit", "--no-fund"], cwd=folder, check=True
+    )
+    monitor, rows = rangead.fit(mlp(4), torch.randn(500, 4)), [[0.1, 0.2, 0.3, 0.4], [9, 9, 9, 9]]
+    monitor.export_onnx(folder / "guarded.onnx", torch.randn(2, 4))
+    answer = json.loads(
+        subprocess.check_output(["node", "score.js", "guarded.onnx", json.dumps(rows)], cwd=folder)
+    )
+    assert answer["is_anomaly"] == [False, True]
+    assert answer["score"] == pytest.approx(monitor(torch.tensor(rows))[1].score.tolist(), abs=1e-3)
