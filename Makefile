@@ -9,7 +9,7 @@ demo: .venv/has-core
 	$(BIN)/rangead demo
 
 test: .venv/has-dev
-	$(BIN)/pytest -n 2 --dist loadfile
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .

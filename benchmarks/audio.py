@@ -112,7 +112,7 @@ def judge_split(run: Run, by_fold: bool, seed: int) -> dict[str, Row | None]:
 def main(run: Run) -> None:
     results = {}
     for title, by_fold, seeds in (
-        ("random split", False, 1 if run.quick else 3),
+        ("random split", False, 1),
         ("split by fold", True, 1),
     ):
         runs = [

@@ -73,7 +73,8 @@ def subject(run: Run, name: str) -> Subject:
         return values.permute(0, 3, 1, 2) if swin else values
 
     def batches(own: str) -> Iterator[dict[str, Tensor]]:
-        files = paths(run, own)
+        # Swin-T is slow, so it gets every fourth image in each broken form.
+        files = paths(run, own)[:: 4 if swin and own in BROKEN else 1]
         torch.manual_seed(0)
         return (
             {"x": BROKEN.get(own, normalised)(read(files[at : at + 4]))}

@@ -19,6 +19,7 @@ from benchmarks.tables import per_task
 # The paper trains every width for 500 epochs.
 EPOCHS = {100: 500, 500: 20, 1000: 10}
 WIDTHS, WIDTH_STEPS = (10, 30, 100, 300, 1000, 3000), 60
+ABLATION_TABLES = 5  # the smallest
 CHECKPOINTS = (0, 1, 3, 10, 30, 100)
 BORDERS = [{"quantile": sigma} for sigma in (0, 0.001, 0.01, 0.1)]
 BORDERS += [
@@ -154,6 +155,7 @@ def main(run: Run) -> None:
     )
     plots.comparison(run, areas, ranks, critical)
 
+    found = sorted(found, key=lambda task: len(task.train))[:ABLATION_TABLES]
     each = [own for task in found if (own := run.cached(("ablations", task.name), ablations, task))]
     if each:
         means = {

@@ -7,7 +7,13 @@ PROCESS = ["", "time", "peak memory"]
 SECTIONS = {
     "The range check, 2,000 neurons": (
         speed_models.range_check,
-        ["rows", "time", "faster than the torch expression", "over one read"],
+        [
+            "rows",
+            "time",
+            "faster than the torch expression",
+            "over one read",
+            "`monitor(x)`: faster than the expression",
+        ],
     ),
     "Fitting": (speed_models.fitting, ["", "one plain pass", "`fit`"]),
     "Generating with distilgpt2": (

@@ -14,6 +14,7 @@ import rangead
 from benchmarks import images, language, text
 from benchmarks.harness import Run
 from benchmarks.timing import duration, medians, once, over, twin
+from rangead.core.kernels.check import check
 
 Table = list[list]
 
@@ -78,19 +79,37 @@ def overhead(run: Run, name: str) -> Table:
 
 
 def range_check(_: Run) -> Table:
-    """A whole `monitor(x)` call on a model that does nothing."""
+    """The kernel alone, which is not public, and a whole `monitor(x)` on a model that does nothing."""
     monitor = rangead.fit(nn.Identity().eval(), torch.randn(500, 2000), method="paper")
-    low, high = torch.from_numpy(monitor.ranges["model"])
-    rows = []
+    borders, rows = monitor.ranges["model"], []
+    low, high = torch.from_numpy(borders)
     for size in (256, 1024, 8192):
-        values = torch.randn(size, 2000)
-        ours, expression = medians(
+        values, report = torch.randn(size, 2000), rangead.Report.blank(size, 1)
+        kernel = partial(
+            check,
+            values.numpy(),
+            borders,
+            report.layer_fraction,
+            0,
+            report.is_anomaly,
+            torch.get_num_threads,
+        )
+        calls = (
+            kernel,
             partial(monitor, values),
             lambda own=values: ((own < low) | (own > high)).sum(1),
-            seconds=1,
+            values.sum,
         )
-        again, read = medians(partial(monitor, values), values.sum, seconds=1)
-        rows.append([size, duration(ours), f"{expression / ours:.0f}×", f"{again / read:.2f}×"])
+        ours, whole, expression, read = medians(*calls, seconds=1.5)
+        rows.append(
+            [
+                size,
+                duration(ours),
+                f"{expression / ours:.0f}×",
+                f"{ours / read:.2f}×",
+                f"{expression / whole:.0f}×",
+            ]
+        )
     return rows
 
 
@@ -136,7 +155,7 @@ def generation(run: Run) -> Table:
             {"max_new_tokens": tokens, "min_new_tokens": tokens, "pad_token_id": 0},
         )
         plain, guarded = medians(
-            *(partial(own.generate, prompt, **options) for own in (model, monitor)), seconds=20
+            *(partial(own.generate, prompt, **options) for own in (model, monitor)), seconds=12
         )
         rows.append([size, tokens, duration(plain), over(guarded, plain)])
     return rows

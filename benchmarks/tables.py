@@ -7,8 +7,8 @@ from benchmarks.table_methods import OURS, PEERS, Method, evaluate
 from benchmarks.table_tasks import SUITES, Task, tasks
 
 THREE_SEEDS = ("rangead", "IForest", "LODA", "CBLOF")
-# Their time grows with the square of the rows, so they run on the paper's tables only.
-QUADRATIC = ("COF", "SOD")
+# These take minutes where the others take seconds, so they run on the paper's tables only.
+SLOW = ("COF", "SOD", "LUNAR", "DeepSVDD")
 
 
 def per_task(
@@ -42,7 +42,7 @@ def peers_for(run: Run, suite: str) -> dict[str, Method]:
     return {
         name: peer
         for name, peer in PEERS.items()
-        if name not in QUADRATIC or (suite == SUITES[0] and not run.quick)
+        if name not in SLOW or (suite == SUITES[0] and not run.quick)
     }
 
 

@@ -1,5 +1,6 @@
 import contextlib
 import json
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -7,6 +8,7 @@ import torch
 from models import cnn
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
+from test_saved_files import FOLDER, USES
 
 import rangead
 from rangead.core.archive import _digest
@@ -92,3 +94,32 @@ def test_a_failed_save_keeps_the_old_file(saved, monkeypatch):
 def test_load_says_when_it_needs_the_model(saved):
     with pytest.raises(ValueError, match=r"load\(path, model\)"):
         rangead.load(saved[0])
+
+
+def mutations(content):
+    """The content with each part in turn replaced by something that does not belong there."""
+    if isinstance(content, dict | list):
+        for key in content if isinstance(content, dict) else range(len(content)):
+            for changed in mutations(content[key]):
+                copy = content.copy()
+                copy[key] = changed
+                yield copy
+    yield from (None, -1, 10**15, "x", [], [[]] * 1000)
+
+
+@pytest.mark.parametrize("kind", ["table", "series", "drift"])
+def test_a_crafted_header_is_refused_or_harmless_in_little_memory(kind, tmp_path):
+    original, path = FOLDER / f"{kind}.safetensors", tmp_path / "crafted"
+    arrays, metadata = load_file(original), safe_open(original, "numpy").metadata()
+    USES[kind](original)
+    refused = 0
+    tracemalloc.start()
+    for text in [*map(json.dumps, mutations(json.loads(metadata["content"]))), "[" * 100_000][::-3]:
+        save_file(arrays, path, metadata | {"content": text, "sha256": _digest(text, arrays)})
+        try:
+            USES[kind](path)
+        except ValueError:
+            refused += 1
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert refused > 10 and peak < 200e6

@@ -15,6 +15,7 @@ from rangead.core.taps import Layout, Tap
 from rangead.core.threshold import Threshold, choose_threshold, cut_for_share
 from rangead.core.views import View
 
+MAX_VIEWS = 8
 UNCALIBRATED = Threshold(np.zeros(1, np.float32), 0.0)
 
 
@@ -37,7 +38,7 @@ class Detector:
         found = (self.borders.shape, self.scale.shape, self.fusion.shape)
         expected = ((2, size), (2, size), (1 + len(self.views) if self.fused else 0, 2))
         in_range = all(view.runs.max() <= size for view in self.views)
-        if not self.taps or found != expected or not in_range:
+        if not self.taps or len(self.views) > MAX_VIEWS or found != expected or not in_range:
             raise ValueError(f"the detector's arrays do not fit its {size} features")
 
     def __getstate__(self) -> dict[str, Any]:

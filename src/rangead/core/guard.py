@@ -11,6 +11,19 @@ from rangead.core.result import Report
 from rangead.core.taps import Skipped
 
 
+class Closing:
+    """Makes a monitor a context manager."""
+
+    def close(self) -> None:
+        raise NotImplementedError
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
 class Guard:
     """A detector with a way to get features out of data."""
 

@@ -5,7 +5,7 @@ import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import onnx
@@ -15,7 +15,7 @@ from rangead.core.detector import Detector
 from rangead.core.explanation import Explanation, explain_features
 from rangead.core.files import PathLike
 from rangead.core.fitting import fit_detector, new_state
-from rangead.core.guard import Guard, describe
+from rangead.core.guard import Closing, Guard, describe
 from rangead.core.progress import track
 from rangead.core.result import Report
 from rangead.core.settings import Settings
@@ -47,7 +47,7 @@ class _Tapped:
         return run(self.session, self.inputs, feed, [self.name])[0]
 
 
-class OnnxMonitor(Guard):
+class OnnxMonitor(Guard, Closing):
     """What `rangead.fit` returns for the path of an ONNX model. It runs under ONNX Runtime.
 
     Call it with the graph's inputs, by position or by name. It returns the list of the graph's
@@ -87,12 +87,6 @@ class OnnxMonitor(Guard):
 
     def close(self) -> None:
         self._open.clear()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def __repr__(self) -> str:
         return describe("Monitor of an ONNX graph", self.detector, self._saved.skipped)

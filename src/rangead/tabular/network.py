@@ -19,6 +19,7 @@ from rangead.core.kernels.threads import (
 from rangead.core.taps import Tap, prune
 
 ACTIVATIONS = ("identity", "relu", "tanh", "logistic")
+MAX_LAYERS = 64
 UNWATCHED, BEFORE_ACTIVATION, AFTER_ACTIVATION = 0, 1, 2
 
 
@@ -54,6 +55,8 @@ class Network:
     max_neurons: int | None = None
 
     def __post_init__(self) -> None:
+        if len(self.layers) > MAX_LAYERS:
+            raise ValueError(f"a network has at most {MAX_LAYERS} layers, not {len(self.layers)}")
         width = self.inputs
         for layer in self.layers:
             expected = (self.inputs if layer.reads_inputs else width, len(layer.bias))

@@ -32,7 +32,14 @@ class Column:
     since: str | None = None  # the earlier date column that "gap" is measured from
 
     def __post_init__(self) -> None:
-        if self.kind not in (NUMBER, CATEGORY, DATE) or len(self.counts) != len(self.categories):
+        dated = set(self.parts) <= {"time", "weekday", "gap"} and ("gap" in self.parts) == (
+            self.since is not None
+        )
+        if (
+            self.kind not in (NUMBER, CATEGORY, DATE)
+            or len(self.counts) != len(self.categories)
+            or not dated
+        ):
             raise ValueError(f"column {self.name!r} is not described in full")
 
     @property

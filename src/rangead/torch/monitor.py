@@ -16,7 +16,7 @@ from rangead.core.explanation import Explanation
 from rangead.core.expression import Expression
 from rangead.core.extras import require
 from rangead.core.files import PathLike
-from rangead.core.guard import Guard, describe
+from rangead.core.guard import Closing, Guard, describe
 from rangead.core.result import Report
 from rangead.torch.attachment import Attachment
 from rangead.torch.batches import Batch, first_tensor, read_batches
@@ -38,7 +38,7 @@ class SavedMonitor:
             raise ValueError("the layers and the ranges do not belong together")
 
 
-class Monitor(nn.Module, Guard):
+class Monitor(nn.Module, Guard, Closing):
     """A guarded model, as `rangead.fit` and `rangead.load` return it.
 
     Call it as you would the model. It returns the model's own output and a `Report`.
@@ -101,12 +101,6 @@ class Monitor(nn.Module, Guard):
     def close(self) -> None:
         """Remove the hooks, leaving the model as it was."""
         self._attachment.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def __repr__(self) -> str:
         return describe(f"Monitor of {type(self.model).__name__}", self.detector, self.plan.skipped)

@@ -14,7 +14,7 @@ from rangead.core.detector import Detector
 from rangead.core.explanation import Explanation, explain_features
 from rangead.core.files import PathLike
 from rangead.core.fitting import fit_detector, new_state
-from rangead.core.guard import describe
+from rangead.core.guard import Closing, describe
 from rangead.core.result import Report
 from rangead.core.sequences import Lengths, TokenReport, learn_lengths, sequence_report
 from rangead.core.settings import Settings
@@ -48,7 +48,7 @@ class SavedTokens:
     threshold: Threshold
 
 
-class TokenMonitor:
+class TokenMonitor(Closing):
     """What `rangead.fit_tokens` returns. Call it as you would the model, or call its `generate`."""
 
     def __init__(self, model: nn.Module, saved: SavedTokens) -> None:
@@ -149,12 +149,6 @@ class TokenMonitor:
 
     def close(self) -> None:
         self._attachment.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def __repr__(self) -> str:
         return describe(
