@@ -10,9 +10,9 @@ SECTIONS = {
         [
             "rows",
             "time",
-            "faster than the torch expression",
+            "faster than torch",
             "over one read",
-            "`monitor(x)`: faster than the expression",
+            "the same, for all of `monitor(x)`",
         ],
     ),
     "Fitting": (speed_models.fitting, ["", "one plain pass", "`fit`"]),

@@ -39,19 +39,38 @@ def pretrained(name: str) -> nn.Module:
 
 
 # name: (model, inputs, batch sizes, seconds to spend on each size)
-MODELS: dict[str, tuple[Callable[[], nn.Module], Callable[[int], Tensor], tuple[int, ...], float]] = {
-    "MLP 50-1000-1000": (partial(mlp, 50, 1000, 1000, 10), lambda rows: torch.randn(rows, 50), (1, 256, 4096), 5),
+MODELS: dict[
+    str, tuple[Callable[[], nn.Module], Callable[[int], Tensor], tuple[int, ...], float]
+] = {
+    "MLP 50-1000-1000": (
+        partial(mlp, 50, 1000, 1000, 10),
+        lambda rows: torch.randn(rows, 50),
+        (1, 256, 4096),
+        5,
+    ),
     "ResNet-18": (partial(pretrained, "ResNet-18"), pictures, (1, 32), 15),
     "Swin-T": (partial(pretrained, "Swin-T"), pictures, (1, 32), 20),
     "DistilBERT, 32 tokens": (partial(pretrained, "DistilBERT"), token_ids, (1, 32), 15),
-    "MLP 37-333-777, bfloat16": (lambda: mlp(37, 333, 777, 3).bfloat16(), lambda rows: torch.randn(rows, 37).bfloat16(), (1, 100, 1000), 1.5),
+    "MLP 37-333-777, bfloat16": (
+        lambda: mlp(37, 333, 777, 3).bfloat16(),
+        lambda rows: torch.randn(rows, 37).bfloat16(),
+        (1, 100, 1000),
+        1.5,
+    ),
     "MobileNetV3, channels-last": (
         lambda: timm.create_model("mobilenetv3_large_100").to(memory_format=torch.channels_last),
-        lambda rows: pictures(rows).to(memory_format=torch.channels_last), (1, 10), 4,
+        lambda rows: pictures(rows).to(memory_format=torch.channels_last),
+        (1, 10),
+        4,
     ),
     "ViT-Ti": (partial(timm.create_model, "vit_tiny_patch16_224"), pictures, (1, 10), 4),
-    "LSTM 256, 100 steps": (partial(nn.LSTM, 19, 256, 2, batch_first=True), lambda rows: torch.randn(rows, 100, 19), (1, 10, 100), 2),
-}  # fmt: skip
+    "LSTM 256, 100 steps": (
+        partial(nn.LSTM, 19, 256, 2, batch_first=True),
+        lambda rows: torch.randn(rows, 100, 19),
+        (1, 10, 100),
+        2,
+    ),
+}
 
 
 def flags(monitor: Callable, inputs: Tensor) -> Tensor:

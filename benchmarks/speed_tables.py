@@ -273,7 +273,8 @@ def scaling(run: Run) -> Table:
 
 def fit_memory(_: Run) -> Table:
     code = (
-        "import sys, torch, rangead; model = torch.nn.Sequential(torch.nn.Linear(37, 333), torch.nn.ReLU(), torch.nn.Linear(333, 3));"
+        "import sys, torch, rangead; from torch import nn;"
+        "model = nn.Sequential(nn.Linear(37, 333), nn.ReLU(), nn.Linear(333, 3));"
         "rangead.fit(model.eval(), (torch.randn(1000, 37) for _ in range(int(sys.argv[1]))))"
     )
     results = {batches: process("-c", code, batches) for batches in (100, 1000)}

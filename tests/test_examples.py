@@ -30,10 +30,20 @@ def run_page(page, cli):
     model, x = mlp(4), torch.randn(3, 4)
     table, new_table = (orders(seed=seed).drop("express") for seed in (0, 1))
     names = {
-        "rangead": rangead, "model": model, "x": x, "normal_data": torch.randn(500, 4), "validation_data": torch.randn(500, 4),
-        "traffic": [x], "table": table, "new_table": new_table, "history": sensors(), "readings": sensors(300, seed=1),
-        "language_model": hugging_face("gpt2"), "normal_texts": texts(200), "prompts": {"input_ids": torch.tensor([[3, 4, 5]])},
-    }  # fmt: skip
+        "rangead": rangead,
+        "model": model,
+        "x": x,
+        "normal_data": torch.randn(500, 4),
+        "validation_data": torch.randn(500, 4),
+        "traffic": [x],
+        "table": table,
+        "new_table": new_table,
+        "history": sensors(),
+        "readings": sensors(300, seed=1),
+        "language_model": hugging_face("gpt2"),
+        "normal_texts": texts(200),
+        "prompts": {"input_ids": torch.tensor([[3, 4, 5]])},
+    }
     orders().write_csv("normal.csv")
     orders(seed=1).with_columns(fraud=pl.col("total") > 2000).write_csv("new.csv")
     sensors().write_csv("history.csv")

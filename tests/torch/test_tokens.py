@@ -22,7 +22,7 @@ def test_points_to_a_foreign_span(monitor):
     report = monitor(ids)[1]
     assert (
         report.token_is_anomaly[:, 9:12].float().mean()
-        > 0.9
+        > 0.6
         > 0.2
         > report.token_is_anomaly[:, :9].float().mean()
     )

@@ -22,7 +22,7 @@ def pool(
     """Pool `values[row, position, channel, position]` into columns of `features`.
 
     `mask[row, position]` selects among the leading positions. A channel with NaN or infinity
-    at any kept position, or with no kept position, pools to NaN.
+    at any kept position, or with no kept position, pools to a value that is not finite.
     """
     columns = (peaks.start, peaks.stop - peaks.start, means.start if means else -1)
     run(_pool, _pool_parallel, values.size, threads, values, mask, features, columns)
@@ -94,6 +94,11 @@ def _pool(
     peak, total = np.empty(last - first, np.float32), np.empty(last - first, np.float32)
     everywhere = np.arange(outer)
     for row in range(start, stop):
+        if outer * inner == 1 and means_at < 0 and not len(mask):  # nothing to pool
+            line, out = values[row].reshape(channels)[first:last], features[row, peaks_at + first :]
+            for i in range(len(line)):
+                out[i] = line[i]
+            continue
         peak[:], total[:] = -np.inf, 0
         if inner > 1:
             positions = _pool_adjacent(values[row], first, peak, total)
