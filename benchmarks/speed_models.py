@@ -91,7 +91,7 @@ def overhead(run: Run, name: str) -> Table:
             partial(model, batch),
             *(partial(flags, own, batch) for own in monitors),
             seconds=1 if run.quick else seconds,
-            least=5,
+            least=3,
         )
         rows.append([name, size, duration(plain), *(over(own, plain) for own in guarded)])
     return rows

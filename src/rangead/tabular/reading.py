@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import date, datetime
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,9 @@ SEPARATORS = ",;\t|"
 EXCEL = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 PARQUET = (".parquet", ".pq")
 HEAD_CHARACTERS, HEAD_ROWS = 2**20, 200
-BLOCK_BYTES, BATCH_CELLS = 2**22, 2**20
+# Arrow reads 32 blocks ahead, so they are small, and several make a batch.
+BLOCK_BYTES, BATCH_BLOCKS = 2**20, 4
+BATCH_CELLS = 2**20
 MAX_COLUMNS = 20_000
 
 
@@ -136,8 +139,8 @@ class TableFile:
             with arrow.open_csv(
                 self.path, options, parsing, arrow.ConvertOptions(column_types=schema)
             ) as reader:
-                for batch in reader:
-                    yield self._checked(pl.DataFrame(batch))
+                while blocks := list(islice(reader, BATCH_BLOCKS)):
+                    yield self._checked(pl.DataFrame(pa.Table.from_batches(blocks)).rechunk())
         yield pl.DataFrame(schema=dict.fromkeys(names, pl.String))
 
     def _checked(self, frame: pl.DataFrame) -> pl.DataFrame:
