@@ -252,9 +252,9 @@ def _pool(
     workers: int | None,
     gpus: float,
 ) -> Any:
-    # Half a core each leaves room for the tasks that read and write.
+    # Actors that reserved cores could leave no whole one for reading and writing, and all would wait.
     return dataset.map_batches(
-        scorer, fn_constructor_args=arguments, batch_format=form, batch_size=rows, num_cpus=0.5, num_gpus=gpus,
+        scorer, fn_constructor_args=arguments, batch_format=form, batch_size=rows, num_cpus=0, num_gpus=gpus,
         compute=ray.data.ActorPoolStrategy(size=workers or _workers(gpus)),
     )  # fmt: skip
 
