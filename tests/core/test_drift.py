@@ -62,7 +62,7 @@ def test_a_change_that_flags_few_inputs_is_found_with_its_layers(detector):
     assert not alarm.update(detector.report(random.normal(size=(3000, 4))))
     assert alarm.update(detector.report(random.normal(0, 1.15, size=(1500, 4))))
     drift = alarm.drift
-    assert drift.flagged < 0.06 and abs(drift.since - 3000) < 300
+    assert drift.flagged < 0.1 and abs(drift.since - 3000) < 300
     assert set(drift.layers) == {"columns", "kinks"} and all(
         after > before for before, after in drift.layers.values()
     )

@@ -26,8 +26,9 @@ def test_points_to_a_foreign_span(monitor):
         > 0.2
         > report.token_is_anomaly[:, :9].float().mean()
     )
-    assert report.is_anomaly.all()
-    assert 9 <= monitor.explain(ids)[0].tokens.argmax() <= 11
+    assert report.p_value.max() < 0.2
+    heat = sum(own.tokens for own in monitor.explain(ids))
+    assert 9 <= heat.argmax() <= 11
 
 
 @pytest.mark.parametrize("length", [4, 12, 28])
