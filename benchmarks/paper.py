@@ -70,7 +70,7 @@ def ablations(task: Task) -> dict[str, list[Row]]:
     snapshots = [mlp]
     mlp = MLPClassifier((100, 100), random_state=0)
     for epoch in range(1, CHECKPOINTS[-1] + 1):
-        mlp.partial_fit(sets[0], task.target, np.unique(task.target))
+        mlp.partial_fit(sets[0], task.target, classes=np.unique(task.target))
         snapshots += [copy.deepcopy(mlp)] * (epoch in CHECKPOINTS)
     return {
         "width": [guarded(*model) for model in models.values()],
