@@ -14,7 +14,7 @@ from rangead.core.threshold import rows_needed, rows_to_hold_out
 from rangead.series.filters import SUFFIXES, WINDOW, Filters, history_lengths, learn_filters
 from rangead.tabular import cells
 from rangead.tabular.cells import DAY, Spelling
-from rangead.tabular.fitting import Lesson, Recipe, columns_of, fit_raw
+from rangead.tabular.fitting import Lesson, Recipe, columns_of, fit_raw, left_out_notes
 from rangead.tabular.model import TableModel, Target
 from rangead.tabular.reasons import reasons_for
 from rangead.tabular.schema import DATE, NUMBER, Column, date_parts, raw_values, select
@@ -142,11 +142,7 @@ def fit_series(
     left_out += [
         Skipped(column.name, "it is not a number") for column in columns if column.kind != NUMBER
     ]
-    notes += [
-        f"Left out column {item.name!r}: {item.reason}."
-        for item in left_out
-        if item.reason != "ignored"
-    ]
+    notes += left_out_notes(left_out)
     if not sensors:
         raise ValueError("The table has no number column to use as a sensor.")
     steps = read_steps(table, time, sensors, spelling, notes)

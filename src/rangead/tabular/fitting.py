@@ -74,11 +74,7 @@ def fit_table(
         columns, left_out = columns_of(table, recipe, spelling)
         columns = [with_counts(column, table[column.name][training]) for column in columns]
         raw = raw_values(columns, table, spelling)
-    notes += [
-        f"Left out column {item.name!r}: {item.reason}."
-        for item in left_out
-        if item.reason != "ignored"
-    ]
+    notes += left_out_notes(left_out)
 
     def lesson(rows: np.ndarray) -> Lesson:
         return (
@@ -179,6 +175,15 @@ def columns_of(
         causes = "".join(f" {item.name!r}: {item.reason}." for item in left_out[:10])
         raise ValueError(f"No column is left to learn from.{causes}")
     return columns, [*(Skipped(name, "ignored") for name in ignore), *left_out]
+
+
+def left_out_notes(left_out: Sequence[Skipped]) -> list[str]:
+    """For the columns that the user did not leave out themselves."""
+    return [
+        f"Left out column {item.name!r}: {item.reason}."
+        for item in left_out
+        if item.reason != "ignored"
+    ]
 
 
 def _encode_target(labels: pl.Series, task: str, spelling: Spelling, rows: np.ndarray) -> Lesson:

@@ -42,7 +42,7 @@ class TapFrame(Frame):
         self.steps: list[tuple[int, Tensor]] = []
 
     def take(self, index: int, tap: TorchTap, value: Tensor, mask: Tensor | None) -> None:
-        """`value` has the batch first; `mask` is `[input, position]`."""
+        """`value` is in the layer's own layout; `mask` is `[input, position]`."""
         raise NotImplementedError
 
     def see(self, slot: int, args: tuple[Any, ...], output: Any) -> None:
