@@ -1,4 +1,6 @@
-"""Regressors, with the top tenth of the target held out as the anomaly."""
+"""Regressors, with the top (or bottom) tenth of the target held out as the anomaly."""
+
+from pathlib import Path
 
 import numpy as np
 
@@ -29,43 +31,39 @@ def as_classes(task: Task) -> Task:
     )
 
 
-def main(run: Run) -> None:
-    found, errors = [], []
-    for path in files(run, "regression"):
-        table = np.load(path)
-        rows, target = np.column_stack([table["X"], table["y"]]), table["y"].astype(float)
-        high = target > np.quantile(target, 0.9)
-        train, test = split(np.flatnonzero(~high), 0.7)
-        # The target rides along as a last column, so that it is capped with its rows.
-        task = capped(path.stem, rows[train], target[train], rows[test], rows[high])
-        found.append(
-            Task(
-                task.name,
-                task.train[:, :-1],
-                task.target,
-                task.normal[:, :-1],
-                task.anomalous[:, :-1],
-            )
-        )
-        targets = np.concatenate([task.normal[:, -1], task.anomalous[:, -1]])
-        errors.append(
-            [
-                path.stem,
-                *run.cached(
-                    ("regression", path.stem, "rangead rejection"), rejection, found[-1], targets
-                ),
-            ]
-        )
-    results = compare(run, "regression", found, OURS | peers_for(run, "regression"))
-    results |= compare(
-        run,
-        "regression",
-        map(as_classes, found),
-        {"rangead, on a classifier of quintiles": OURS["rangead"]},
+def held_out(path: Path, side: str) -> tuple[Task, np.ndarray]:
+    """The task, and the targets of its test rows."""
+    table = np.load(path)
+    rows, target = np.column_stack([table["X"], table["y"]]), table["y"].astype(float)
+    signed = target if side == "top" else -target
+    odd = signed > np.quantile(signed, 0.9)
+    train, test = split(np.flatnonzero(~odd), 0.7)
+    # The target rides along as a last column, so that it is capped with its rows.
+    task = capped(f"{path.stem} {side}", rows[train], target[train], rows[test], rows[odd])
+    parts = (task.normal[:, :-1], task.anomalous[:, :-1])
+    return (
+        Task(task.name, task.train[:, :-1], task.target, *parts),
+        np.concatenate([task.normal[:, -1], task.anomalous[:, -1]]),
     )
-    show_suites("Regression", {"top tenth held out": results})
+
+
+def main(run: Run) -> None:
+    paths, results = files(run, "regression"), {}
+    classifier = {"rangead, on a classifier of quintiles": OURS["rangead"]}
+    for side in ("top", "bottom"):
+        found = [held_out(path, side)[0] for path in paths]
+        results[f"{side} tenth held out"] = compare(
+            run, "regression", found, OURS | peers_for(run, "regression")
+        ) | compare(run, "regression", map(as_classes, found), classifier)
+    show_suites("Regression", results)
+    errors = {
+        path.stem: run.cached(
+            ("regression", path.stem, "rangead rejection"), rejection, *held_out(path, "top")
+        )
+        for path in paths
+    }
     show(
         "Error after rejecting flagged rows (5% rate)",
         ["", "all rows", "unflagged rows", "flagged"],
-        errors,
+        [[name, *own] for name, own in errors.items() if own],
     )

@@ -20,8 +20,12 @@ FLAT_WEIGHT, FLAT_LAST_WEIGHT = 4.0, 1.6
 EARLY_WEIGHT, MIDDLE_WEIGHT = 1.0, 2.0
 LAST_WEIGHT_PER_BIT, USUAL_CLASSES = 0.22, 8
 MOST_KURTOSIS = 50
+PREDICTION_WEIGHT = 2.0
+# One output that spreads wider than this on both sides of zero is taken for a two-class logit.
+LOGIT_SPREAD = 1.5
 # Keeps a vector of zeros finite when it is scaled to unit length.
 TINY = 1e-20
+FAR = 1e30  # the open end of an interval
 
 
 @dataclass(frozen=True)
@@ -91,8 +95,31 @@ def learn_views(
         recipes = [(_runs(layout, hidden, size), False, FLAT_WEIGHT)]
         if wide and len(hidden) > 1:
             recipes.append((_runs(layout, wide[-1:], FLAT_COLUMNS), True, FLAT_LAST_WEIGHT))
-    views = (_decorrelate(rows, runs, unit, classes, random) for runs, unit, _ in recipes)
-    return tuple(views), [weight for *_, weight in recipes]
+    views = [_decorrelate(rows, runs, unit, classes, random) for runs, unit, _ in recipes]
+    weights = [weight for *_, weight in recipes]
+    if not pooled and (prediction := _prediction_view(rows, layout)):
+        return (*views, prediction), [*weights, PREDICTION_WEIGHT]
+    return tuple(views), weights
+
+
+def _prediction_view(rows: np.ndarray, layout: Layout) -> View | None:
+    """For a regressor: how far its prediction lies from the middle half toward either end.
+
+    A network holds back its predictions past the targets that it was trained on, so they gather
+    at the ends, inside the range. Each side has its own unit, since targets are often skewed.
+    """
+    span = layout.peaks[-1]
+    if len(layout.taps) < 2 or layout.taps[-1].channels != 1:
+        return None
+    values = rows[:, span.start].astype(np.float64)
+    bottom, low, high, top = np.quantile(values, [0.01, 0.25, 0.75, 0.99])
+    if (bottom < 0 < top and values.std() > LOGIT_SPREAD) or not low < high:
+        return None
+    # The mean over the two sides halves each one's square.
+    gains = np.sqrt(2) / np.maximum([low - bottom, top - high], 0.05 * (high - low))
+    arrays = ([low, high], np.hstack([np.diag(gains), [[0], [0]]]), [0], [[0, -FAR]], [[FAR, 0]])
+    runs = np.array([(span.start, span.stop)] * 2, np.int64)
+    return View(runs, False, *(np.array(own, np.float32) for own in arrays))
 
 
 def _runs(layout: Layout, taps: list[int], size: int) -> np.ndarray:
