@@ -1,9 +1,13 @@
 """Token scores of distilgpt2, fitted on SST-2, against its own perplexity."""
 
+import ast
+import heapq
+import inspect
 from collections.abc import Iterator
 
 import numpy as np
 import torch
+from numpy.lib.stride_tricks import sliding_window_view
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import rangead
@@ -12,6 +16,11 @@ from benchmarks.text import OTHER_TEXTS, lines
 
 MODEL = "distilbert/distilgpt2"
 TRAINING_TEXTS, TEST_TEXTS, SPAN = 2000, 200, 5
+GERMAN = (
+    "der zug nach hamburg hat heute zwanzig minuten verspätung, bitte beachten sie die durchsagen "
+    "am bahnsteig. wir haben gestern im garten gearbeitet und danach mit den nachbarn gegessen. "
+    "die rechnung muss bis ende des monats bezahlt werden, sonst kommt eine mahnung."
+)
 
 
 def measure(run: Run) -> dict[str, list]:
@@ -71,19 +80,27 @@ def measure(run: Run) -> dict[str, list]:
         found.append([name, *areas])
 
     hosts = [own for own in test if len(own) >= 10][::3]
-    donors = [own for sequences in others.values() for own in sequences if len(own) > SPAN]
-    starts = [int(random.integers(2, len(own) - 2)) for own in hosts]
-    spliced = [
-        own[:at] + donors[random.integers(len(donors))][1 : 1 + SPAN] + own[at:]
-        for own, at in zip(hosts, starts, strict=True)
-    ]
-    hits = np.array(
-        [
+    code = " ".join(ast.unparse(ast.parse(inspect.getsource(heapq.merge)).body[0].body[1:]).split())
+    donors = {
+        "the other English texts": [
+            own[1 : 1 + SPAN] for found in others.values() for own in found if len(own) > SPAN
+        ],
+        "German": sliding_window_view(tokenizer.encode(GERMAN), SPAN).tolist(),
+        "Python code": sliding_window_view(tokenizer.encode(code), SPAN).tolist(),
+    }
+
+    def pointing(spans: list[list[int]]) -> list[float]:
+        """How often the highest score, the highest surprise and a random token lie in the span."""
+        starts = [int(random.integers(2, len(own) - 2)) for own in hosts]
+        spliced = [
+            own[:at] + spans[random.integers(len(spans))] + own[at:]
+            for own, at in zip(hosts, starts, strict=True)
+        ]
+        hits = [
             [0 <= 1 + own[part].argmax() - at < SPAN for part in (2, 3)]
             for own, at in zip(scored(spliced), starts, strict=True)
         ]
-    )
-    chance = np.mean([SPAN / (len(own) - 1) for own in spliced])
+        return [*np.mean(hits, axis=0), np.mean([SPAN / (len(own) - 1) for own in spliced])]
 
     prompt = torch.tensor(test[len(test) // 2])[None]
     cached, plain = (
@@ -93,7 +110,8 @@ def measure(run: Run) -> dict[str, list]:
     thirds = np.array_split(np.array([(own[0], own[1]) for own in normal], float), 3)
     return {
         "texts": found,
-        "span": [[*hits.mean(axis=0), chance, f"{(cached - plain).nan_to_num().abs().max():.0e}"]],
+        "span": [[name, *pointing(spans)] for name, spans in donors.items()],
+        "cache": [[f"{(cached - plain).nan_to_num().abs().max():.0e}"]],
         "length": [
             [name, *own.mean(axis=0)]
             for name, own in zip(("short", "middle", "long"), thirds, strict=True)
@@ -106,7 +124,8 @@ def main(run: Run) -> None:
     show("SST-2 against other texts (AUROC)", ["", "rangead", "perplexity"], results["texts"])
     show(
         "The highest token lies in an inserted span",
-        ["rangead", "surprise", "chance", "largest change without the cache"],
+        ["five tokens of", "rangead", "surprise", "chance"],
         results["span"],
     )
+    show("Generating without the cache", ["largest change in a token's score"], results["cache"])
     show("Normal sequences by length", ["", "mean score", "flagged at 1%"], results["length"])

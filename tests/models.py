@@ -60,10 +60,15 @@ class Encoder(nn.Module):
         return self.head(hidden[:, 0])
 
 
-def hugging_face(name):
+def hugging_face(name, width=16):
     import transformers as hf
 
-    sizes = {"vocab_size": 50, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    sizes = {
+        "vocab_size": 50,
+        "hidden_size": width,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+    }
     makers = {
         "bert": lambda: hf.BertForSequenceClassification(
             hf.BertConfig(**sizes, intermediate_size=24)

@@ -9,7 +9,12 @@ import rangead
 @pytest.fixture(scope="module")
 def monitor():
     torch.manual_seed(0)
-    return rangead.fit_tokens(hugging_face("gpt2"), texts(3000, 30), false_alarm_rate=0.05)
+    return rangead.fit_tokens(
+        hugging_face("gpt2", 64),
+        texts(1500, 30),
+        calibration=texts(5000, 30),
+        false_alarm_rate=0.05,
+    )
 
 
 def same(first, second):
@@ -90,3 +95,17 @@ def test_other_models_save_and_load(name, method, tmp_path):
         rangead.load(tmp_path / "guard", model)(**batch)[1].token_score,
         monitor(**batch)[1].token_score,
     )
+
+
+def test_calibrate_takes_another_rate():
+    monitor = rangead.fit_tokens(hugging_face("gpt2"), texts(200))
+    monitor.calibrate(texts(600), false_alarm_rate=0.1)
+    assert monitor.false_alarm_rate == pytest.approx(0.1, abs=0.005)
+
+
+@pytest.mark.parametrize(
+    ("name", "reader"), [("gpt2", "mlp.c_fc"), ("opt", "fc1"), ("llama", "mlp.gate_proj")]
+)
+def test_the_default_watches_the_residual_stream(name, reader):
+    monitor = rangead.fit_tokens(hugging_face(name), texts(100))
+    assert all(tap.name.endswith(f"{reader} (input)") for tap in monitor.detector.taps)

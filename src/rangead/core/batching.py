@@ -1,8 +1,11 @@
 """Splitting a whole dataset into batches."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from typing import Any, TypeVar
+
+Item = TypeVar("Item")
 
 # When the batches are ours to choose, they hold about this many input values.
 BATCH_VALUES, MOST_BATCH_ROWS = 2**20, 1024
@@ -23,3 +26,13 @@ def is_labelled(data: Any) -> bool:
         (item.ndim, str(getattr(item, "dtype", "")), tuple(item.shape[1:]) == (1,)) for item in data
     }
     return len(kinds) > 1 and len({tuple(item.shape[:1]) for item in data}) == 1
+
+
+def first_and_all(
+    batches: Iterator[Item], what: str = "normal data"
+) -> tuple[Item, Iterator[Item]]:
+    """The first batch, and every batch from that one on, with no second pass."""
+    first = next(batches, None)
+    if first is None:
+        raise ValueError(f"The {what} has no rows.")
+    return first, chain([first], batches)

@@ -1,7 +1,6 @@
 """What every kind of guard does in the same way, whatever it watches."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -70,17 +69,9 @@ class Guard:
         With no option, the threshold is of the kind that was asked for before. With
         `contamination`, `data` is a sample of real traffic with that share of anomalies.
         """
-        asked: dict[str, Any] = {
-            "false_alarm_rate": false_alarm_rate,
-            "confidence": confidence,
-            "neuron_fraction": neuron_fraction,
-            "contamination": contamination,
-        }
-        settings = self.detector.settings
-        if confidence is not None and false_alarm_rate is None:
-            asked["false_alarm_rate"] = settings.false_alarm_rate
-        if any(value is not None for value in asked.values()):
-            settings = replace(settings, **asked)
+        settings = self.detector.settings.with_threshold(
+            false_alarm_rate, confidence, neuron_fraction, contamination
+        )
         scores = np.concatenate([np.empty(0, np.float32), *self._calibration_scores(data)])
         if not len(scores):
             raise ValueError("The calibration data has no rows with finite activations.")

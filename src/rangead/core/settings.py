@@ -1,6 +1,6 @@
 """The options that every way of fitting shares."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral, Real
 
 
@@ -44,6 +44,23 @@ class Settings:
             raise ValueError('factor widens borders="iqr" or "extrema"; pass one of those too.')
         if self.borders != "quantile" and self.quantile is not None:
             raise ValueError(f'borders="{self.borders}" takes factor, not quantile.')
+
+    def with_threshold(
+        self,
+        false_alarm_rate: float | None = None,
+        confidence: float | None = None,
+        neuron_fraction: float | None = None,
+        contamination: float | None = None,
+    ) -> "Settings":
+        """With another kind of threshold, if one is asked for. A confidence alone keeps the rate."""
+        if {false_alarm_rate, confidence, neuron_fraction, contamination} == {None}:
+            return self
+        if confidence is not None and false_alarm_rate is None:
+            false_alarm_rate = self.false_alarm_rate
+        return replace(
+            self, false_alarm_rate=false_alarm_rate, confidence=confidence,
+            neuron_fraction=neuron_fraction, contamination=contamination,
+        )  # fmt: skip
 
     @property
     def tail(self) -> float:

@@ -1,6 +1,6 @@
 """What is watched, and where each neuron sits in a row of features."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -18,7 +18,8 @@ class Tap:
     channels: int
     width: int  # the leading channels that are watched; fewer than `channels` after pruning
     pooled: bool = False  # it has positions (pixels, tokens, time steps) to pool over
-    role: str = "hidden"  # or "logits", whose largest value is the predicted class
+    # Or "logits", whose largest value is the predicted class, or "residual", a token's own state.
+    role: str = "hidden"
 
     def __post_init__(self) -> None:
         if not 0 < self.width <= self.channels:
@@ -71,11 +72,12 @@ def choose_taps(
                 [Skipped(taps[-1].name, "the paper watches hidden layers, not the head")],
             )
         chosen = _spread_over_depth(taps, OUTPUT_TAPS)
-    return chosen, skipped + [
-        Skipped(tap.name, "left out for speed; layers= can add it")
-        for tap in taps
-        if tap not in chosen
-    ]
+    return chosen, skipped + left_out(taps, chosen)
+
+
+def left_out(taps: Iterable[Tap], chosen: Container[Tap]) -> list[Skipped]:
+    reason = "left out for speed; layers= can add it"
+    return [Skipped(tap.name, reason) for tap in taps if tap not in chosen]
 
 
 def _spread_over_depth(taps: Sequence[AnyTap], count: int) -> list[AnyTap]:

@@ -75,7 +75,9 @@ def learn_views(
     wide = [i for i in hidden if layout.taps[i].width >= NARROWEST]
     pooled = [i for i in wide if layout.taps[i].pooled]
     depth = len(pooled)
-    if pooled:
+    if residual := [i for i, tap in enumerate(layout.taps) if tap.role == "residual"]:
+        recipes = [(_runs(layout, [i], FLAT_COLUMNS), True, FLAT_WEIGHT) for i in residual]
+    elif pooled:
         # The more classes a model tells apart, the more of the input its last layer has to keep.
         outputs = next((tap.channels for tap in layout.taps if tap.role == "logits"), USUAL_CLASSES)
         bits = float(np.log2(np.clip(outputs, 2, 1024)))

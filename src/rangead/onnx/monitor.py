@@ -4,13 +4,13 @@ import copy
 import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
 from typing import Any
 
 import numpy as np
 import onnx
 
 from rangead.core import archive
+from rangead.core.batching import first_and_all
 from rangead.core.detector import Detector
 from rangead.core.explanation import Explanation, explain_features
 from rangead.core.files import PathLike
@@ -113,13 +113,10 @@ def fit_onnx(
 ) -> OnnxMonitor:
     model = load_model(path)
     inputs = Inputs(model)
-    feeds = track(inputs.batches(data), "Fitting", rows_of)
-    first = next(feeds, None)
-    if first is None:
-        raise ValueError("Cannot fit on this normal data: it has no rows.")
+    first, feeds = first_and_all(track(inputs.batches(data), "Fitting", rows_of))
     taps, skipped, inputs_vary = discover(model, inputs, first, layers, settings)
     tapped, state = _Tapped(model, taps, settings.method == "auto"), new_state(taps, settings)
-    for feed in chain([first], feeds):
+    for feed in feeds:
         state.add(tapped.features(feed))
     detector = fit_detector(state, taps, settings, calibration is None, inputs_vary)
     monitor = OnnxMonitor(

@@ -2,7 +2,7 @@
 
 import difflib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any
@@ -24,8 +24,25 @@ RECURRENT_CALLS = 8
 NEVER_CALLED = "never called; a parent may use its weights directly"
 
 
+def default_taps(taps: list[TorchTap], by_input: bool) -> tuple[list[TorchTap], list[Skipped]]:
+    if by_input and taps:
+        # One layer's input is the last one's output after its activation, so only the end is new.
+        last = [
+            replace(tap, role="hidden" if tap.pooled else "logits")
+            for tap in taps[-1:]
+            if not tap.at_input
+        ]
+        taps = [tap for tap in taps if tap.at_input] + last
+    return choose_taps(taps, by_input, reused=bool(taps and taps[-1].call))
+
+
 def discover(
-    model: nn.Module, batch: Batch, layers: Layers, settings: Settings, without: Any = None
+    model: nn.Module,
+    batch: Batch,
+    layers: Layers,
+    settings: Settings,
+    choose: Callable[[list[TorchTap], bool], tuple[list[TorchTap], list[Skipped]]] = default_taps,
+    without: Any = None,
 ) -> tuple[Plan, bool]:
     """The plan for watching `model`, and whether the batch had different samples."""
     modules = {
@@ -47,7 +64,7 @@ def discover(
             )
             raise ValueError(f"Cannot watch {request!r}: {'; '.join(reasons)}.")
     if layers is None:
-        taps, more = _choose(taps, by_input)
+        taps, more = choose(taps, by_input)
         skipped += more
     if not taps:
         problems = "".join(f"\n  {item.name}: {item.reason}" for item in skipped[:20])
@@ -109,18 +126,6 @@ def _match(modules: dict[str, nn.Module], layers: Layers) -> dict[Any, list[str]
     return requests
 
 
-def _choose(taps: list[TorchTap], by_input: bool) -> tuple[list[TorchTap], list[Skipped]]:
-    if by_input and taps:
-        # One layer's input is the last one's output after its activation, so only the end is new.
-        last = [
-            replace(tap, role="hidden" if tap.pooled else "logits")
-            for tap in taps[-1:]
-            if not tap.at_input
-        ]
-        taps = [tap for tap in taps if tap.at_input] + last
-    return choose_taps(taps, by_input, reused=bool(taps and taps[-1].call))
-
-
 class _Survey:
     """The candidate taps of some modules, as three probing runs show them."""
 
@@ -145,9 +150,8 @@ class _Survey:
         self.frame: ProbeFrame = self.frames[1]
         # Half precision and dynamic quantisation both round a sample differently in each batch.
         self.tolerance = 0.02 if precision(leading_weight(model)).itemsize > 2 else 0.1
-        self.widths: list[
-            tuple[int, int]
-        ] = []  # channels and their axis, of the typed layers so far
+        # Channels and their axis, of the typed layers so far.
+        self.widths: list[tuple[int, int]] = []
 
     def calls(self, name: str) -> int:
         return self.frame.calls[self.names.index(name)] + 1

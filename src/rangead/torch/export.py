@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from rangead.core.batching import first_and_all
 from rangead.core.files import PathLike
 from rangead.onnx.graft import GraphTap, add_verdict, pooled_features, write_model
 from rangead.onnx.symbols import Builder
@@ -58,9 +59,7 @@ class _Exposed(nn.Module):
 
 
 def export_onnx(monitor: "Monitor", path: PathLike, example: Any) -> None:
-    batch = next(read_batches(monitor.model, example, "Exporting"), None)
-    if batch is None:
-        raise ValueError("The example has no rows.")
+    batch, _ = first_and_all(read_batches(monitor.model, example, "Exporting"), "example")
     # torch.export takes a size of 1 to be fixed.
     batch = batch[[0, -1]]
     exposed, inputs = _Exposed(monitor, batch), tuple(batch.tensors())

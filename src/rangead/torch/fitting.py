@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import chain
 from typing import Any
 
 import torch
 from torch import nn
 
+from rangead.core.batching import first_and_all
 from rangead.core.blame import MAX_COLUMNS, learn_columns
 from rangead.core.fitting import ROUNDING, fit_detector, new_state
 from rangead.core.settings import Settings
@@ -38,12 +38,9 @@ def fit_module(
     model: nn.Module, data: Any, layers: Layers, calibration: Any, settings: Settings
 ) -> Monitor:
     check_model(model)
-    batches = read_batches(model, data, "Fitting")
-    first = next(batches, None)
-    if first is None:
-        raise ValueError("Cannot fit on this normal data: it has no rows.")
+    first, batches = first_and_all(read_batches(model, data, "Fitting"))
     plan, inputs_vary = discover(model, first, layers, settings)
-    observations = observe(model, plan, chain([first], batches), settings)
+    observations = observe(model, plan, batches, settings)
     return conclude(model, plan, observations, calibration, settings, inputs_vary)
 
 
