@@ -15,6 +15,7 @@ from benchmarks import images, language, text
 from benchmarks.harness import Run
 from benchmarks.timing import duration, medians, once, over, twin
 from rangead.core.kernels.check import check
+from rangead.core.result import report_buffer
 
 Table = list[list]
 
@@ -103,16 +104,11 @@ def range_check(_: Run) -> Table:
     borders, rows = monitor.ranges["model"], []
     low, high = torch.from_numpy(borders)
     for size in (256, 1024, 8192):
-        values, report = torch.randn(size, 2000), rangead.Report.blank(size, 1)
+        values, report = torch.randn(size, 2000), report_buffer(size, 1)
         kernel = partial(
-            check,
-            values.numpy(),
-            borders,
-            report.layer_fraction,
-            0,
-            report.is_anomaly,
-            torch.get_num_threads,
-        )
+            check, values.data_ptr(), size, 2000, borders.ctypes.data, 2000,
+            report.ctypes.data, 0, 1, torch.get_num_threads,
+        )  # fmt: skip
         calls = (
             kernel,
             partial(monitor, values),

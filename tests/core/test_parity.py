@@ -1,7 +1,6 @@
 """The kernels, the torch expression and the ONNX graph, against one slow oracle."""
 
 import math
-from itertools import pairwise
 
 import numpy as np
 import onnx
@@ -13,7 +12,7 @@ from hypothesis import strategies as st
 
 from rangead.core.expression import Expression
 from rangead.core.fitting import fit_detector, new_state
-from rangead.core.kernels.pool import NO_MASK, pool
+from rangead.core.kernels.pool import pool
 from rangead.core.result import Report
 from rangead.core.settings import Settings
 from rangead.core.taps import Layout, Tap
@@ -121,13 +120,8 @@ def test_pooling_in_any_layout(rows, outer, channels, inner, masked):
     mask = random.random((rows, outer)) < 0.7 if masked else np.ones((rows, outer), bool)
     mask[:, 0], width = True, (channels + 1) // 2
     features = np.zeros((rows, 2 * width), np.float32)
-    pool(
-        values,
-        mask if masked else NO_MASK,
-        features,
-        *(slice(*ends) for ends in pairwise((0, width, 2 * width))),
-        lambda: 2,
-    )
+    kept, columns = masked * mask.ctypes.data, (2 * width, width, 0, width)
+    pool(values.ctypes.data, values.shape, kept, features.ctypes.data, columns, lambda: 2)
     for row, channel in np.ndindex(rows, width):
         kept = values[row, mask[row], channel]
         if np.isfinite(kept).all():

@@ -1,10 +1,25 @@
 """The verdict on a batch of inputs."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, Self
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
+
+# The kernels fill one buffer, since making six arrays takes longer than checking a small model.
+# A field's type, and where it starts: in bytes for each input, and further ones for each layer.
+PACKING = {
+    "count": (np.int64, 0, 0),
+    "score": (np.float32, 8, 0),
+    "p_value": (np.float32, 12, 0),
+    "fraction": (np.float32, 16, 0),
+    "layer_fraction": (np.float32, 20, 0),
+    "is_anomaly": (np.bool_, 20, 4),
+}
+
+
+def report_buffer(rows: int, layers: int) -> np.ndarray:
+    return np.zeros(rows * (21 + 4 * layers), np.uint8)
 
 
 @dataclass(eq=False)
@@ -35,7 +50,7 @@ class Report:
 
     def map(self, convert: Callable[[Any], Any]) -> Self:
         """A report with `convert` applied to each field."""
-        return type(self)(*map(convert, vars(self).values()))
+        return type(self)(*map(convert, self.__getstate__().values()))
 
     def numpy(self) -> Self:
         """The same report as NumPy arrays. For tensors on a GPU this waits for the device."""
@@ -44,19 +59,35 @@ class Report:
         )
 
     @staticmethod
+    def packed(
+        buffer: np.ndarray, rows: int, layers: int, convert: Callable[[np.ndarray], Any]
+    ) -> "Report":
+        """Of a `report_buffer`. Each field becomes an array when it is first read."""
+        report = object.__new__(Report)
+        report.__dict__["_packed"] = buffer, rows, layers, convert
+        return report
+
+    @staticmethod
     def blank(rows: int, layers: int) -> "Report":
-        """Arrays for the kernels to fill."""
-        return Report(
-            np.empty(rows, np.float32),
-            np.empty(rows, np.float32),
-            np.zeros(rows, np.bool_),
-            np.empty(rows, np.int64),
-            np.empty(rows, np.float32),
-            np.empty((rows, layers), np.float32),
-        )
+        return Report.packed(report_buffer(rows, layers), rows, layers, np.asarray)
 
     @staticmethod
     def join(reports: Sequence["Report"], layers: int) -> "Report":
         """One NumPy report from those of several batches, without the fields that a subclass adds."""
         parts = [vars(report.numpy()).values() for report in (*reports, Report.blank(0, layers))]
         return Report(*(np.concatenate(field) for field in zip(*parts, strict=False)))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    if not TYPE_CHECKING:  # which would then accept any name
+
+        def __getattr__(self, name: str) -> Any:
+            if name not in PACKING:
+                raise AttributeError(f"A Report has no {name!r}.")
+            buffer, rows, layers, convert = self._packed
+            dtype, start, for_each_layer = PACKING[name]
+            shape = (rows, layers) if name == "layer_fraction" else rows
+            array = np.ndarray(shape, dtype, buffer, rows * (start + for_each_layer * layers))
+            values = self.__dict__[name] = convert(array)
+            return values

@@ -14,7 +14,8 @@ from rangead.core.settings import Settings
 from rangead.core.state import FitState
 from rangead.torch.batches import Batch, read_batches
 from rangead.torch.discovery import Layers, discover
-from rangead.torch.frames import Wiring, read_features
+from rangead.torch.frames import Wiring
+from rangead.torch.kernel_frames import read_features
 from rangead.torch.monitor import Monitor, SavedMonitor
 from rangead.torch.plan import Plan, check_model, leading_weight, precision
 
@@ -55,7 +56,7 @@ def observe(
     wiring = Wiring(model, plan, settings.method == "auto")
     try:
         for batch in batches:
-            if not any(tap.pooled for tap in plan.taps) and (table := table_of(batch)) is not None:
+            if wiring.flat and (table := table_of(batch)) is not None:
                 seen.inputs = seen.inputs or FitState(
                     table.shape[1], Settings(max_rows=4096), shard
                 )

@@ -2,16 +2,10 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rangead.core.detector import Detector
-from rangead.core.kernels.check import check
-from rangead.core.kernels.pool import NO_MASK, pool
-from rangead.core.result import Report
 from rangead.core.taps import Layout
-from rangead.torch.batches import Batch, first_tensor
 from rangead.torch.hooks import Frame, Hooks, dense
 from rangead.torch.plan import EVERY_CALL, Plan, TorchTap
 
@@ -28,7 +22,12 @@ class Wiring:
         ]
         self.calls = [plan.calls[route[0][0]] for route in self.routes]
         self.stepping = [i for i, tap in enumerate(plan.taps) if tap.call == EVERY_CALL]
-        masks = masks and any(tap.pooled for tap in plan.taps)
+        self.flat = not any(tap.pooled for tap in plan.taps)
+        self.columns = [
+            (self.layout.size, peaks.stop - peaks.start, peaks.start, means.start if means else -1)
+            for peaks, means in zip(self.layout.peaks, self.layout.means, strict=True)
+        ]
+        masks = masks and not self.flat
         self.hooks = Hooks(model, [model.get_submodule(name) for name in names], masks)
 
 
@@ -55,11 +54,14 @@ class TapFrame(Frame):
             if type(value) is not Tensor or value.is_nested:
                 value, mask = dense(value)
             shape = value.shape
-            folded = (
-                len(shape) == tap.rank and tap.pooled and shape[tap.batch_axis] % self.rows == 0
-            )
-            whole = len(shape) == tap.rank and shape[tap.batch_axis] == self.rows
-            if not (whole or folded) or (*shape, 1)[tap.channel_axis] != tap.channels:
+            if (
+                len(shape) != tap.rank
+                or (
+                    shape[tap.batch_axis] != self.rows
+                    and (not tap.pooled or shape[tap.batch_axis] % self.rows)
+                )
+                or (*shape, 1)[tap.channel_axis] != tap.channels
+            ):
                 raise RuntimeError(
                     f"{tap.name} gave shape {tuple(shape)} for {self.rows} inputs; at fit it had {tap.rank} "
                     f"axes and {tap.channels} channels. Pass inputs as at fit, with the batch first."
@@ -97,10 +99,14 @@ class TapFrame(Frame):
 
 def channels_last(tap: TorchTap, value: Tensor, rows: int) -> Tensor:
     """`[input, position, channel]`, for the watched channels."""
+    return moved(tap, value).reshape(rows, -1, tap.channels)[:, :, : tap.width]
+
+
+def moved(tap: TorchTap, value: Tensor) -> Tensor:
+    """With the batch axis first and the channels last."""
     if tap.channel_axis == value.ndim:
         value = value.unsqueeze(-1)
-    value = value.movedim((tap.batch_axis, tap.channel_axis), (0, -1))
-    return value.reshape(rows, -1, tap.channels)[:, :, : tap.width]
+    return value.movedim((tap.batch_axis, tap.channel_axis), (0, -1))
 
 
 class TensorFrame(TapFrame):
@@ -128,78 +134,3 @@ class TensorFrame(TapFrame):
 
     def features(self) -> Tensor:
         return torch.cat([part for part in self.peaks + self.means if part is not None], dim=1)
-
-
-class KernelFrame(TapFrame):
-    """Pools with the fused CPU kernels."""
-
-    def __init__(self, wiring: Wiring, rows: int) -> None:
-        TapFrame.__init__(self, wiring, rows)
-        self.features = np.empty((rows, wiring.layout.size), np.float32)
-
-    def take(self, index: int, tap: TorchTap, value: Tensor, mask: Tensor | None) -> None:
-        layout = self.wiring.layout
-        _pool_into(self.features, layout.peaks[index], layout.means[index], tap, value, mask)
-
-
-class CountingFrame(TapFrame):
-    """The paper's method on CPU: each layer is checked where it lies, and nothing is kept."""
-
-    def __init__(self, wiring: Wiring, rows: int, detector: Detector) -> None:
-        TapFrame.__init__(self, wiring, rows)
-        self.borders = detector.tap_borders
-        self.report = Report.blank(rows, len(wiring.taps))
-
-    def take(self, index: int, tap: TorchTap, value: Tensor, mask: Tensor | None) -> None:
-        if tap.pooled or tap.channel_axis != 1 or tap.rank != 2:
-            values = np.empty((self.rows, tap.width), np.float32)
-            _pool_into(values, slice(0, tap.width), None, tap, value, mask)
-        else:
-            values = np.ascontiguousarray(_as_array(value))
-        report = self.report
-        check(
-            values,
-            self.borders[index],
-            report.layer_fraction,
-            index,
-            report.is_anomaly,
-            torch.get_num_threads,
-        )
-
-
-def _as_array(value: Tensor) -> np.ndarray:
-    if value.dtype is not torch.float32:
-        value = value.float()
-    return value.detach().numpy() if value.requires_grad else value.numpy()
-
-
-def _pool_into(
-    features: np.ndarray,
-    peaks: slice,
-    means: slice | None,
-    tap: TorchTap,
-    value: Tensor,
-    mask: Tensor | None,
-) -> None:
-    rows, values = len(features), _as_array(value)
-    if tap.channel_axis == values.ndim:
-        values = values[..., None]
-    if tap.batch_axis == 0 and tap.channel_axis == 1 and mask is None and values.flags.c_contiguous:
-        values = values.reshape(rows, len(values) // rows, tap.channels, values[0, 0].size)
-    else:  # a view when the channels are adjacent in memory, as in a transformer
-        if tap.batch_axis or tap.channel_axis != values.ndim - 1:
-            values = np.moveaxis(values, (tap.batch_axis, tap.channel_axis), (0, -1))
-        values = np.ascontiguousarray(values).reshape(
-            rows, values.size // (rows * tap.channels), tap.channels, 1
-        )
-    kept = NO_MASK if mask is None else np.ascontiguousarray(mask.numpy())
-    pool(values, kept, features, peaks, means, torch.get_num_threads)
-
-
-def read_features(model: nn.Module, wiring: Wiring, batch: Batch) -> np.ndarray:
-    """The features of one batch, on the host."""
-    on_cpu = first_tensor(batch.args, batch.kwargs).is_cpu
-    frame = KernelFrame(wiring, len(batch)) if on_cpu else TensorFrame(wiring, len(batch))
-    with torch.no_grad():
-        frame.run(model, batch.args, batch.kwargs)
-    return frame.features if isinstance(frame, KernelFrame) else frame.features().cpu().numpy()

@@ -20,7 +20,8 @@ from rangead.core.guard import Closing, Guard, describe
 from rangead.core.result import Report
 from rangead.torch.attachment import Attachment
 from rangead.torch.batches import Batch, first_tensor, read_batches
-from rangead.torch.frames import CountingFrame, KernelFrame, TensorFrame, read_features
+from rangead.torch.frames import TensorFrame
+from rangead.torch.kernel_frames import CountingFrame, PoolingFrame, read_features
 from rangead.torch.plan import Plan, leading_weight
 
 torch.export.register_dataclass(Report, serialized_type_name="rangead.Report")
@@ -51,12 +52,12 @@ class Monitor(nn.Module, Guard, Closing):
         self.plan, self.columns = saved.plan, saved.columns
         self._attachment = Attachment(model, saved.plan, saved.detector.fused)
         self.wiring = self._attachment.wiring
+        self._counts = self.wiring.flat and not saved.detector.fused
         self._adopt(saved.detector)
 
     def forward(self, *args: Any, **kwargs: Any) -> tuple[Any, Report]:
         model = self._attachment.ready()
         first = args[0] if args and type(args[0]) is Tensor else first_tensor(args, kwargs)
-        rows, detector = first.shape[0], self.detector
         if (
             not first.is_cpu
             or torch.compiler.is_compiling()
@@ -64,16 +65,9 @@ class Monitor(nn.Module, Guard, Closing):
             or torch._C._is_tracing()
         ):
             return self._forward_with_tensors(first, args, kwargs)
-        if detector.fused:
-            pooling = KernelFrame(self.wiring, rows)
-            output = pooling.run(model, args, kwargs)
-            report = detector.judge(pooling.features, torch.get_num_threads)
-        else:
-            counting = CountingFrame(self.wiring, rows, detector)
-            output = counting.run(model, args, kwargs)
-            report = counting.report
-            detector.packed.conclude(report)
-        return output, report.map(torch.from_numpy)
+        rows, wiring, packed = first.shape[0], self.wiring, self.detector.packed
+        frame = CountingFrame(wiring, rows, packed) if self._counts else PoolingFrame(wiring, rows)
+        return frame.run(model, args, kwargs), frame.report(packed)
 
     def score(self, data: Any) -> Report:
         """One Report, on the CPU, for a tensor, an array, a Dataset, a DataLoader or any batches."""

@@ -1,10 +1,10 @@
 """The range check: Eq. 1 for one layer."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
+from rangead.core.kernels.memory import floats, report_fields
 from rangead.core.kernels.threads import (
     counting_kernel,
     kernel,
@@ -17,18 +17,25 @@ from rangead.core.rule import inside
 
 
 def check(
-    values: np.ndarray,
-    borders: np.ndarray,
-    outside: np.ndarray,
+    values: int,
+    rows: int,
+    channels: int,
+    borders: int,
+    width: int,
+    report: int,
     layer: int,
-    broken: np.ndarray,
+    layers: int,
     threads: Callable[[], int],
 ) -> None:
-    """Count each row's neurons outside `borders` (low, high) into `outside[:, layer]`.
+    """Count the first `width` of `values[rows, channels]` outside `borders[low or high, width]`.
 
-    Sets `broken` for rows with NaN or infinity.
+    The three arrays are addresses. The counts go to the report's `layer_fraction[:, layer]`, and
+    rows with NaN or infinity are flagged.
     """
-    run(_check, _check_parallel, values.size, threads, values, borders, outside, layer, broken)
+    run(
+        _check, _check_parallel, rows * width, threads,
+        values, rows, channels, borders, width, report, layer, layers,
+    )  # fmt: skip
 
 
 @counting_kernel
@@ -43,17 +50,12 @@ def count_outside(values: np.ndarray, low: np.ndarray, high: np.ndarray) -> tupl
 
 
 @kernel
-def _check(
-    part: int,
-    parts: int,
-    values: np.ndarray,
-    borders: np.ndarray,
-    outside: np.ndarray,
-    layer: int,
-    broken: np.ndarray,
-) -> None:
-    start, stop = share(len(values), part, parts)
-    low, high = borders[0], borders[1]
+def _check(part: int, parts: int, *arguments: int) -> None:
+    source, rows, channels, borders, width, report, layer, layers = arguments
+    values, ends = floats(source, (rows, channels)), floats(borders, (2, width))
+    _, _, broken, _, _, outside = report_fields(report, rows, layers)
+    start, stop = share(rows, part, parts)
+    low, high = ends[0], ends[1]
     for row in range(start, stop):
         outside[row, layer], finite = count_outside(values[row], low, high)
         if not finite:
@@ -61,8 +63,6 @@ def _check(
 
 
 @parallel_kernel
-def _check_parallel(
-    parts: int, values: Any, borders: Any, outside: Any, layer: int, broken: Any
-) -> None:
+def _check_parallel(parts: int, *arguments: int) -> None:
     for part in prange(parts):
-        _check(np.intp(part), parts, values, borders, outside, layer, broken)
+        _check(np.intp(part), parts, *arguments)

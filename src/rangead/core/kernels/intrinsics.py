@@ -110,6 +110,15 @@ def _multiply_tile(_: Any, rows: Any, at: Any, panel: Any, span: Any, out: Any) 
     return types.void(rows, pair, panel, pair, out), generate
 
 
+@intrinsic
+def _pointer(_: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.inttoptr(args[0], cgutils.voidptr_t)
+
+    return types.voidptr(address), generate
+
+
 # Callers leave out the typing context, which type checkers cannot know.
 peak_and_total: Any = _peak_and_total
 multiply_tile: Any = _multiply_tile
+pointer: Any = _pointer

@@ -8,9 +8,10 @@ import numpy as np
 from rangead.core.kernels.check import count_outside
 from rangead.core.kernels.intrinsics import TILE_ROWS
 from rangead.core.kernels.linear import BLOCK_ROWS, multiply, pack, scratch, stack_padded
+from rangead.core.kernels.memory import floats, integers, report_fields
 from rangead.core.kernels.pool import larger, reduce_line
 from rangead.core.kernels.threads import inline_kernel, kernel, parallel_kernel, prange, run, share
-from rangead.core.result import Report
+from rangead.core.result import Report, report_buffer
 from rangead.core.rule import CEILING, distance, evidence, excess, p_value
 from rangead.core.views import TINY
 
@@ -24,8 +25,8 @@ class Packed:
     def __init__(self, detector: "Detector") -> None:
         views, layout = detector.views, detector.layout
         sizes = [(len(view.centre), len(view.bias), len(view.runs), view.unit) for view in views]
-        self.edges = np.array([0, *(span.stop for span in layout.peaks)], np.intp)
-        self.size = layout.size
+        edges = np.array([0, *(span.stop for span in layout.peaks)], np.int64)
+        self.size, self.layers = layout.size, len(layout.taps)
         ranges = np.vstack([detector.borders, detector.scale], dtype=np.float32)
         mapped = (
             np.array(sizes, np.intp).reshape(-1, 4),
@@ -37,41 +38,46 @@ class Packed:
             stack_padded([view.high for view in views], np.float32, 2),
         )
         fusion = np.array(detector.fusion, np.float32)
-        self.reference = np.array(detector.threshold.reference, np.float32)
-        self.cut = float(detector.threshold.cut)
+        reference = np.array(detector.threshold.reference, np.float32)
+        cut = float(detector.threshold.cut)
         # One flat tuple: parallel loops take no nested ones.
-        self.arrays = (self.edges, ranges, fusion, self.reference, self.cut, *mapped)
+        self.arrays = (edges, ranges, fusion, reference, cut, *mapped)
+        self._for_counts = (
+            edges.ctypes.data,
+            self.layers,
+            reference.ctypes.data,
+            len(reference),
+            cut,
+        )
+        self._borders = [np.array(own, np.float32, order="C") for own in detector.tap_borders]
+        self.borders = [own.ctypes.data for own in self._borders]
         # A multiplication in registers costs about a quarter of reading a value.
         self.work = layout.size + sum(view.matrix.size for view in views) // 8
 
-    def judge(self, features: np.ndarray, threads: Callable[[], int]) -> Report:
+    def judge(
+        self,
+        features: np.ndarray,
+        threads: Callable[[], int],
+        convert: Callable[[np.ndarray], Any] = np.asarray,
+    ) -> Report:
         rows, size = features.shape
         if size != self.size:
             raise ValueError(f"Expected {self.size} features, got {size}.")
-        report = Report.blank(rows, len(self.edges) - 1)
-        work = self.work * rows * (rows > TILE_ROWS)
-        run(
-            _judge,
-            _judge_parallel,
-            work,
-            threads,
-            features,
-            self.arrays,
-            tuple(vars(report).values()),
-        )
-        return report
+        buffer, work = report_buffer(rows, self.layers), self.work * rows * (rows > TILE_ROWS)
+        run(_judge, _judge_parallel, work, threads, features, self.arrays, buffer)
+        return Report.packed(buffer, rows, self.layers, convert)
 
-    def conclude(self, report: Report) -> None:
-        """Finish the paper's report, whose `layer_fraction` holds the counts from `check`."""
-        _conclude(
-            0,
-            len(report.score),
-            self.edges,
-            False,
-            self.reference,
-            self.cut,
-            *vars(report).values(),
-        )
+    def conclude(self, report: int, rows: int) -> None:
+        """Finish the paper's report, at this address, from the counts that `check` left in it."""
+        _conclude_counts(report, rows, *self._for_counts)
+
+
+@kernel
+def _conclude_counts(
+    report: int, rows: int, edges: int, layers: int, reference: int, references: int, cut: float
+) -> None:
+    outputs, scores = report_fields(report, rows, layers), floats(reference, references)
+    _conclude(0, rows, integers(edges, layers + 1), False, scores, cut, outputs)
 
 
 @kernel
@@ -82,13 +88,9 @@ def _conclude(
     fused: bool,
     reference: np.ndarray,
     cut: float,
-    score: np.ndarray,
-    chance: np.ndarray,
-    broken: np.ndarray,
-    count: np.ndarray,
-    fraction: np.ndarray,
-    outside: np.ndarray,
+    outputs: Any,
 ) -> None:
+    score, chance, broken, count, fraction, outside = outputs
     for row in range(start, stop):
         total = 0
         for layer in range(len(edges) - 1):
@@ -174,10 +176,11 @@ def _add_views(
 
 
 @kernel
-def _judge(part: int, parts: int, features: np.ndarray, arrays: Any, outputs: Any) -> None:
+def _judge(part: int, parts: int, features: np.ndarray, arrays: Any, buffer: np.ndarray) -> None:
     edges, ranges, fusion, reference, cut = arrays[:5]
     views = arrays[5:]
-    score, chance, broken, count, fraction, outside = outputs
+    outputs = report_fields(buffer.ctypes.data, len(features), len(edges) - 1)
+    score, _, broken, _, _, outside = outputs
     low, high = ranges[0], ranges[1]
     first, last = share(len(features), part, parts)
     block = scratch(last - first, views[2].shape[1])
@@ -198,12 +201,10 @@ def _judge(part: int, parts: int, features: np.ndarray, arrays: Any, outputs: An
                 )
         if fused:
             _add_views(features[start:stop], views, fusion, block, mapped, score[start:stop])
-    _conclude(
-        first, last, edges, fused, reference, cut, score, chance, broken, count, fraction, outside
-    )
+    _conclude(first, last, edges, fused, reference, cut, outputs)
 
 
 @parallel_kernel
-def _judge_parallel(parts: int, features: Any, arrays: Any, outputs: Any) -> None:
+def _judge_parallel(parts: int, features: Any, arrays: Any, buffer: Any) -> None:
     for part in prange(parts):
-        _judge(np.intp(part), parts, features, arrays, outputs)
+        _judge(np.intp(part), parts, features, arrays, buffer)

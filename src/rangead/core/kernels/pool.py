@@ -6,26 +6,27 @@ from typing import Any
 import numpy as np
 
 from rangead.core.kernels.intrinsics import LANES, peak_and_total
+from rangead.core.kernels.memory import flags, floats
 from rangead.core.kernels.threads import inline_kernel, kernel, parallel_kernel, prange, run, share
-
-NO_MASK = np.empty((0, 0), np.bool_)
 
 
 def pool(
-    values: np.ndarray,
-    mask: np.ndarray,
-    features: np.ndarray,
-    peaks: slice,
-    means: slice | None,
+    values: int,
+    shape: tuple[int, int, int, int],
+    mask: int,
+    features: int,
+    columns: tuple[int, int, int, int],
     threads: Callable[[], int],
 ) -> None:
-    """Pool `values[row, position, channel, position]` into columns of `features`.
+    """Pool `values[row, position, channel, position]` into `features`; the arrays are addresses.
 
-    `mask[row, position]` selects among the leading positions. A channel with NaN or infinity
-    at any kept position, or with no kept position, pools to a value that is not finite.
+    `columns` are the features in a row, the channels to pool, and where their maxima and their
+    means (or -1) start. `mask[row, position]`, unless 0, selects among the leading positions.
+    A channel with NaN or infinity at any kept position, or with no kept position, pools to a
+    value that is not finite.
     """
-    columns = (peaks.start, peaks.stop - peaks.start, means.start if means else -1)
-    run(_pool, _pool_parallel, values.size, threads, values, mask, features, columns)
+    work = shape[0] * shape[1] * columns[1] * shape[3]
+    run(_pool, _pool_parallel, work, threads, values, mask, features, *shape, *columns)
 
 
 @inline_kernel
@@ -78,23 +79,16 @@ def _pool_strided(
 
 
 @kernel
-def _pool(
-    part: int,
-    parts: int,
-    values: np.ndarray,
-    mask: np.ndarray,
-    features: np.ndarray,
-    columns: tuple[int, int, int],
-) -> None:
-    peaks_at, width, means_at = columns
-    rows, outer, channels, inner = values.shape
+def _pool(part: int, parts: int, *arguments: int) -> None:
+    source, mask, target, rows, outer, channels, inner, size, width, peaks_at, means_at = arguments
+    values, features = floats(source, (rows, outer, channels, inner)), floats(target, (rows, size))
     by_rows = rows % parts == 0 or rows > 4 * parts
     start, stop = share(rows, part, parts) if by_rows else (0, rows)
     first, last = (0, width) if by_rows else share(width, part, parts)
     peak, total = np.empty(last - first, np.float32), np.empty(last - first, np.float32)
     everywhere = np.arange(outer)
     for row in range(start, stop):
-        if outer * inner == 1 and means_at < 0 and not len(mask):  # nothing to pool
+        if outer * inner == 1 and means_at < 0 and not mask:  # nothing to pool
             line, out = values[row].reshape(channels)[first:last], features[row, peaks_at + first :]
             for i in range(len(line)):
                 out[i] = line[i]
@@ -103,7 +97,7 @@ def _pool(
         if inner > 1:
             positions = _pool_adjacent(values[row], first, peak, total)
         else:
-            kept = np.flatnonzero(mask[row]) if len(mask) else everywhere
+            kept = np.flatnonzero(flags(mask + row * outer, outer)) if mask else everywhere
             lines = values[row].reshape(outer, channels * inner)
             positions = _pool_strided(lines, kept if inner else kept[:0], first, peak, total)
         out = features[row, peaks_at + first :]
@@ -117,6 +111,6 @@ def _pool(
 
 
 @parallel_kernel
-def _pool_parallel(parts: int, values: Any, mask: Any, features: Any, columns: Any) -> None:
+def _pool_parallel(parts: int, *arguments: int) -> None:
     for part in prange(parts):
-        _pool(np.intp(part), parts, values, mask, features, columns)
+        _pool(np.intp(part), parts, *arguments)

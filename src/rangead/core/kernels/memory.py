@@ -1,0 +1,50 @@
+"""Arrays by address, for the kernels that hooks call.
+
+A hook runs with cold caches, where handing Numba an array takes longer than checking it. The
+caller vouches that the memory is contiguous, of the right type and size, and alive for the call.
+"""
+
+from typing import Any
+
+import numpy as np
+from numba import carray
+
+from rangead.core.kernels.intrinsics import pointer
+from rangead.core.kernels.threads import inline_kernel, kernel
+from rangead.core.result import PACKING
+
+_COUNT, _SCORE, _P_VALUE, _FRACTION, _LAYERS, _FLAGS = (own[1] for own in PACKING.values())
+
+
+@kernel
+def address_of(array: np.ndarray) -> int:
+    """Several times quicker than `array.ctypes` outside a kernel."""
+    return array.ctypes.data
+
+
+@inline_kernel
+def floats(address: int, shape: Any) -> Any:
+    return carray(pointer(address), shape, np.float32)
+
+
+@inline_kernel
+def integers(address: int, shape: Any) -> Any:
+    return carray(pointer(address), shape, np.int64)
+
+
+@inline_kernel
+def flags(address: int, shape: Any) -> Any:
+    return carray(pointer(address), shape, np.bool_)
+
+
+@inline_kernel
+def report_fields(address: int, rows: int, layers: int) -> Any:
+    """The fields in a `report_buffer`, in a Report's order."""
+    return (
+        floats(address + _SCORE * rows, rows),
+        floats(address + _P_VALUE * rows, rows),
+        flags(address + (_FLAGS + 4 * layers) * rows, rows),
+        integers(address + _COUNT * rows, rows),
+        floats(address + _FRACTION * rows, rows),
+        floats(address + _LAYERS * rows, (rows, layers)),
+    )

@@ -1,0 +1,78 @@
+"""Frames that hand activations, by address, to the fused CPU kernels."""
+
+import numpy as np
+import torch
+from torch import Tensor, float32, from_numpy, get_num_threads, nn
+
+from rangead.core.kernels.check import check
+from rangead.core.kernels.judge import Packed
+from rangead.core.kernels.memory import address_of
+from rangead.core.kernels.pool import pool
+from rangead.core.result import Report, report_buffer
+from rangead.torch.batches import Batch, first_tensor
+from rangead.torch.frames import TapFrame, TensorFrame, Wiring, moved
+from rangead.torch.plan import TorchTap
+
+
+class PoolingFrame(TapFrame):
+    def __init__(self, wiring: Wiring, rows: int) -> None:
+        TapFrame.__init__(self, wiring, rows)
+        self.features = np.empty((rows, wiring.layout.size), np.float32)
+        self.address = address_of(self.features)
+
+    def take(self, index: int, tap: TorchTap, value: Tensor, mask: Tensor | None) -> None:
+        rows, channels, sizes = self.rows, tap.channels, value.shape
+        positions = sizes.numel() // (rows * channels)
+        if tap.channel_axis == 1 and not tap.batch_axis and mask is None and value.is_contiguous():
+            outer = sizes[0] // rows
+            value, shape = _readable(value), (rows, outer, channels, positions // (outer or 1))
+        else:  # no copy when the channels are adjacent in memory, as in a transformer
+            if tap.batch_axis or tap.channel_axis != len(sizes) - 1:
+                value = moved(tap, value)
+            value, shape = _readable(value), (rows, positions, channels, 1)
+        kept = 0
+        if mask is not None:
+            mask = mask.cpu().expand(rows, positions).contiguous()
+            kept = mask.data_ptr()
+        pool(
+            value.data_ptr(), shape, kept, self.address, self.wiring.columns[index], get_num_threads
+        )
+
+    def report(self, packed: Packed) -> Report:
+        return packed.judge(self.features, get_num_threads, from_numpy)
+
+
+class CountingFrame(TapFrame):
+    """The paper's method with nothing to pool: each layer is checked where it lies."""
+
+    def __init__(self, wiring: Wiring, rows: int, packed: Packed) -> None:
+        TapFrame.__init__(self, wiring, rows)
+        self.packed, self.buffer = packed, report_buffer(rows, packed.layers)
+        self.address = address_of(self.buffer)
+
+    def take(self, index: int, tap: TorchTap, value: Tensor, mask: Tensor | None) -> None:
+        value, packed = _readable(moved(tap, value) if tap.batch_axis else value), self.packed
+        check(
+            value.data_ptr(), self.rows, tap.channels, packed.borders[index], tap.width,
+            self.address, index, packed.layers, get_num_threads,
+        )  # fmt: skip
+
+    def report(self, packed: Packed) -> Report:
+        packed.conclude(self.address, self.rows)
+        return Report.packed(self.buffer, self.rows, packed.layers, from_numpy)
+
+
+def _readable(value: Tensor) -> Tensor:
+    """Plain, contiguous float32 in this process's memory: all that a kernel assumes of an address."""
+    if type(value) is Tensor and value.dtype is float32 and value.is_cpu and value.is_contiguous():
+        return value
+    return torch.empty(value.shape, dtype=float32, device="cpu").copy_(value.detach())
+
+
+def read_features(model: nn.Module, wiring: Wiring, batch: Batch) -> np.ndarray:
+    """The features of one batch, on the host."""
+    on_cpu = first_tensor(batch.args, batch.kwargs).is_cpu
+    frame = PoolingFrame(wiring, len(batch)) if on_cpu else TensorFrame(wiring, len(batch))
+    with torch.no_grad():
+        frame.run(model, batch.args, batch.kwargs)
+    return frame.features if isinstance(frame, PoolingFrame) else frame.features().cpu().numpy()
