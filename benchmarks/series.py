@@ -15,6 +15,8 @@ from benchmarks.table_methods import pyod
 from benchmarks.table_tasks import files
 
 WINDOW = 32
+# kNN and PCA draw nothing at random, and the LSTM takes ten minutes for one seed.
+THREE_SEEDS = ("rangead", "rangead paper", "windowed IForest")
 LABELS = ("anomaly", "changepoint")
 Stream = tuple[str, pl.DataFrame, int]  # name, table with the time first, steps of normal history
 
@@ -28,16 +30,16 @@ def streams(run: Run, source: str) -> Iterator[Stream]:
             yield path.stem, table, start
 
 
-def ours(table: pl.DataFrame, start: int, **options: object) -> np.ndarray:
+def ours(table: pl.DataFrame, start: int, seed: int, **options: object) -> np.ndarray:
     return (
-        rangead.SeriesDetector(table.columns[0], **options)
+        rangead.SeriesDetector(table.columns[0], seed=seed, **options)
         .fit(table[:start])
         .report(table)
         .score[start:]
     )
 
 
-def windowed(name: str, table: pl.DataFrame, start: int) -> np.ndarray:
+def windowed(name: str, table: pl.DataFrame, start: int, seed: int) -> np.ndarray:
     values = table[:, 1:].to_numpy()
     windows = sliding_window_view(values, WINDOW, axis=0).reshape(len(values) - WINDOW + 1, -1)
     if name == "PCA":
@@ -48,19 +50,19 @@ def windowed(name: str, table: pl.DataFrame, start: int) -> np.ndarray:
             .fit(windows[: start - WINDOW + 1])
             .decision_function(windows[start - WINDOW + 1 :])
         )
-    return pyod(name, windows[: start - WINDOW + 1], None, 0)(windows[start - WINDOW + 1 :])
+    return pyod(name, windows[: start - WINDOW + 1], None, seed)(windows[start - WINDOW + 1 :])
 
 
-def lstm(table: pl.DataFrame, start: int) -> np.ndarray:
+def lstm(table: pl.DataFrame, start: int, seed: int) -> np.ndarray:
     from pyod.models.ts_lstm import LSTMAD
 
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     values = table[:, 1:].to_numpy()
     values = (values - values[:start].mean(axis=0)) / (values[:start].std(axis=0) + 1e-9)
     return LSTMAD().fit(values[:start]).decision_function(values)[start:]
 
 
-METHODS: dict[str, Callable[[pl.DataFrame, int], np.ndarray]] = {
+METHODS: dict[str, Callable[[pl.DataFrame, int, int], np.ndarray]] = {
     "rangead": ours,
     "rangead paper": partial(ours, method="paper"),
 }
@@ -69,9 +71,9 @@ METHODS |= {f"windowed {name}": partial(windowed, name) for name in ("IForest", 
 }
 
 
-def evaluate(method: str, table: pl.DataFrame, start: int) -> Row:
+def evaluate(method: str, table: pl.DataFrame, start: int, seed: int) -> Row:
     scores, odd = (
-        METHODS[method](table.drop(LABELS, strict=False), start),
+        METHODS[method](table.drop(LABELS, strict=False), start, seed),
         table["anomaly"][start:].to_numpy() > 0,
     )
     return metrics(scores[~odd], scores[odd])
@@ -115,8 +117,9 @@ def main(run: Run) -> None:
         found = list(streams(run, source))
         results[source.upper()] = {
             method: mean_of(
-                run.cached((source, name, method), evaluate, method, table, start)
+                run.cached((source, name, method, seed), evaluate, method, table, start, seed)
                 for name, table, start in found
+                for seed in range(3 if method in THREE_SEEDS and not run.quick else 1)
             )
             for method in METHODS
         }

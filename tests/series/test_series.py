@@ -88,3 +88,16 @@ def test_save_and_load(detector, tmp_path):
     )
     with pytest.raises(TypeError, match="not independent"):
         rangead.DriftAlarm(detector)
+
+
+def test_a_wandering_sensor_does_not_drown_the_others():
+    """From a short history, in which a random walk shows little of where it will go."""
+    wins = []
+    for seed in range(4):
+        random = np.random.default_rng(seed)
+        readings = random.normal(size=(1200, 4))
+        readings[:, :2] = readings[:, :2].cumsum(axis=0)
+        readings[600:700, 3] += 3
+        score = rangead.SeriesDetector().fit(readings[:400]).report(readings).score
+        wins.append(np.mean(score[620:700, None] > score[800:]))
+    assert np.mean(wins) > 0.9

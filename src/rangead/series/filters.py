@@ -9,7 +9,8 @@ from rangead.core.kernels.threads import kernel
 MEAN_SPANS = (8, 32, 96)
 NOISE_SPANS = (24, 96)
 # A sensor whose readings correlate with time more than this is trending.
-TREND = 0.8
+TREND = 0.97
+WANDER_BLOCKS = 4
 WINDOW = max(MEAN_SPANS + NOISE_SPANS) + 1
 SUFFIXES = (
     "",
@@ -60,6 +61,26 @@ def learn_filters(readings: np.ndarray, steps: np.ndarray) -> Filters:
     time = (steps - steps.mean()) / steps.std()
     correlation = ((values - values.mean(axis=0)) * time[:, None]).mean(axis=0) / values.std(axis=0)
     return Filters(abs(values - before).mean(axis=0).filled(0), abs(correlation.filled(0)) > TREND)
+
+
+def add_wander(outputs: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """Training steps in time order, each with its sensors' levels and noise shifted at random.
+
+    A short history holds few independent windows, so a level that wandered during it will go on
+    to values that it never had. Shifts grow with that wander, and fade as the history grows.
+    """
+    steps = np.ma.masked_invalid(outputs.reshape(len(outputs), -1, len(SUFFIXES)))
+    blocks = np.ma.stack([own.mean(axis=0) for own in np.array_split(steps, WANDER_BLOCKS)])
+    wander, spread = blocks.std(axis=0).filled(0), steps.std(axis=0).filled(0) + 1e-30
+    doubt = np.sqrt(outputs.shape[1] * WINDOW / len(outputs))
+    levels, noises = [0, *range(2, 2 + len(MEAN_SPANS))], list(range(-len(NOISE_SPANS), 0))
+    shifts = np.zeros(steps.shape)
+    # Noise comes in bursts, which are no wander, so only a very short history gets its full shift.
+    for filters, whole, gain in ((levels, 0, doubt), (noises, -1, min(doubt, doubt**2 / 4))):
+        slow = wander[:, filters[0]]
+        size = gain * slow * np.minimum(1, slow / spread[:, whole]) ** 3
+        shifts[:, :, filters] = (size * random.standard_normal(steps.shape[:2]))[:, :, None]
+    return outputs + shifts.reshape(outputs.shape)
 
 
 def history_lengths(restarts: np.ndarray) -> np.ndarray:

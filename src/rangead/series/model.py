@@ -11,7 +11,14 @@ from rangead.core.explanation import Reason
 from rangead.core.result import Report
 from rangead.core.taps import Skipped
 from rangead.core.threshold import rows_needed, rows_to_hold_out
-from rangead.series.filters import SUFFIXES, WINDOW, Filters, history_lengths, learn_filters
+from rangead.series.filters import (
+    SUFFIXES,
+    WINDOW,
+    Filters,
+    add_wander,
+    history_lengths,
+    learn_filters,
+)
 from rangead.tabular import cells
 from rangead.tabular.cells import DAY, Spelling
 from rangead.tabular.fitting import Lesson, Recipe, columns_of, fit_raw, left_out_notes
@@ -184,6 +191,8 @@ def fit_series(
         history[shortened], np.geomspace(1, WINDOW, len(shortened)).astype(int) - 1
     )
     raw = _raw(moments, readings, history, filters, derived[-1], 0)
+    shifted = np.sort(training), slice(len(sensors) * len(SUFFIXES))
+    raw[shifted] = add_wander(raw[shifted], np.random.default_rng([recipe.settings.seed, 3]))
 
     def forecast(rows: np.ndarray) -> Lesson:
         following = np.ma.masked_invalid(readings[np.minimum(rows + 1, len(readings) - 1)])
