@@ -38,10 +38,10 @@ def oracle(detector, row):
         runs = [row[start:stop] for start, stop in view.runs]
         values = np.concatenate([run / (math.hypot(*run) if view.unit else 1) for run in runs])
         point = (values - view.centre) @ view.matrix[:, : len(values)]
-        bottom, top = min(
-            zip(view.low, view.high, strict=True),
-            key=lambda box: math.dist(point, (box[0] + box[1]) / 2),
-        )
+        group = np.argmax((values - view.centre) @ view.matrix[:, len(values) :] + view.bias)
+        bottom, top = view.low[group], view.high[group]
+        if top.max() < 1e29:  # the group with the highest lead is the nearest one
+            assert group == np.linalg.norm(point - (view.low + view.high) / 2, axis=1).argmin()
         penalties.append(
             np.mean([max(a - x, x - b, 0) ** 2 for x, a, b in zip(point, bottom, top, strict=True)])
         )
@@ -81,12 +81,14 @@ def by_onnx(detector, rows):
     st.lists(st.tuples(st.integers(1, 40), st.booleans()), min_size=1, max_size=4),
     st.sampled_from(["auto", "paper"]),
     st.integers(20, 400),
+    st.sampled_from([0, 1, 5]),
 )
-def test_backends_agree_with_the_oracle(backend, shapes, method, count):
+def test_backends_agree_with_the_oracle(backend, shapes, method, count, outputs):
     taps, options = (
         [Tap(str(i), width, width, pooled) for i, (width, pooled) in enumerate(shapes)],
         Settings(method),
     )
+    taps += [Tap("head", outputs, outputs, role="logits")] if outputs else []
     random, size = np.random.default_rng(count), Layout(taps, method == "auto").size
     state = new_state(taps, options)
     state.add(random.normal(1, 1, (count, size)).astype(np.float32))

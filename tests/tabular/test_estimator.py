@@ -232,3 +232,13 @@ def test_saves_and_loads_without_torch(detector, tmp_path):
     assert python(code, cwd=tmp_path).strip() == f"{detector.score_samples(new).tolist()} False"
     for twin in (pickle.loads(pickle.dumps(detector)), rangead.load(tmp_path / "guard")):
         assert str(twin.explain(new)[0]) == str(detector.explain(new)[0])
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_regressor_notices_targets_past_the_trained_ones(sign):
+    rows = np.random.default_rng(0).normal(size=(3000, 20))
+    target = rows.sum(axis=1)
+    odd = sign * target > np.quantile(sign * target, 0.9)
+    detector = rangead.RangeAD(random_state=0).fit(rows[~odd][:2000], target[~odd][:2000])
+    normal, beyond = (detector.report(own).score for own in (rows[~odd][2000:], rows[odd]))
+    assert np.mean(beyond[:, None] > normal) > 0.88

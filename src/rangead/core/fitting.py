@@ -7,11 +7,11 @@ from dataclasses import replace
 import numpy as np
 
 from rangead.core.detector import Detector
+from rangead.core.recipes import learn_views
 from rangead.core.settings import Settings
 from rangead.core.state import FitState
 from rangead.core.taps import Layout, Tap
 from rangead.core.threshold import rows_to_hold_out
-from rangead.core.views import learn_views
 
 # Relative slack on each border: a value's last bits change with the batch it comes in.
 ROUNDING = 1e-5
