@@ -107,7 +107,7 @@ def range_check(_: Run) -> Table:
         values, report = torch.randn(size, 2000), report_buffer(size, 1)
         kernel = partial(
             check, values.data_ptr(), size, 2000, borders.ctypes.data, 2000,
-            report.ctypes.data, 0, 1, torch.get_num_threads,
+            report.buffer_info()[0], 0, 1, torch.get_num_threads,
         )  # fmt: skip
         calls = (
             kernel,

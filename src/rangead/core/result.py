@@ -1,5 +1,6 @@
 """The verdict on a batch of inputs."""
 
+from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any, Self
@@ -18,8 +19,12 @@ PACKING = {
 }
 
 
-def report_buffer(rows: int, layers: int) -> np.ndarray:
-    return np.zeros(rows * (21 + 4 * layers), np.uint8)
+_ZERO = array("B", [0])
+
+
+def report_buffer(rows: int, layers: int) -> "array[int]":
+    """Zeros. Unlike NumPy's arrays, these tell their address at once, by `buffer_info()[0]`."""
+    return _ZERO * (rows * (21 + 4 * layers))
 
 
 @dataclass(eq=False)
@@ -60,7 +65,7 @@ class Report:
 
     @staticmethod
     def packed(
-        buffer: np.ndarray, rows: int, layers: int, convert: Callable[[np.ndarray], Any]
+        buffer: "array[int]", rows: int, layers: int, convert: Callable[[np.ndarray], Any]
     ) -> "Report":
         """Of a `report_buffer`. Each field becomes an array when it is first read."""
         report = object.__new__(Report)
@@ -88,6 +93,6 @@ class Report:
             buffer, rows, layers, convert = self._packed
             dtype, start, for_each_layer = PACKING[name]
             shape = (rows, layers) if name == "layer_fraction" else rows
-            array = np.ndarray(shape, dtype, buffer, rows * (start + for_each_layer * layers))
-            values = self.__dict__[name] = convert(array)
+            offset = rows * (start + for_each_layer * layers)
+            values = self.__dict__[name] = convert(np.ndarray(shape, dtype, buffer, offset))
             return values

@@ -48,7 +48,7 @@ class CountingFrame(TapFrame):
     def __init__(self, wiring: Wiring, rows: int, packed: Packed) -> None:
         TapFrame.__init__(self, wiring, rows)
         self.packed, self.buffer = packed, report_buffer(rows, packed.layers)
-        self.address = address_of(self.buffer)
+        self.address = self.buffer.buffer_info()[0]
 
     def take(self, index: int, tap: TorchTap, value: Tensor, mask: Tensor | None) -> None:
         value, packed = _readable(moved(tap, value) if tap.batch_axis else value), self.packed

@@ -13,6 +13,8 @@ from numba.extending import intrinsic
 
 # A tile of 6 rows by 16 lanes fills the registers of AVX2. LLVM splits vectors to suit the CPU.
 TILE_ROWS, LANES = 6, 16
+# A single row takes this many panels at once instead, to have as many sums under way.
+STRIP_PANELS = 4
 _VECTOR = ir.VectorType(ir.FloatType(), LANES)
 _LANE = ir.IntType(32)
 _LANE_NUMBERS = ir.VectorType(_LANE, LANES)
@@ -85,29 +87,42 @@ def _peak_and_total(_: Any, line: Any) -> Any:
     return (types.UniTuple(types.float32, 2)(line), generate) if line.layout == "C" else None
 
 
-@intrinsic
-def _multiply_tile(_: Any, rows: Any, at: Any, panel: Any, span: Any, out: Any) -> Any:
-    """out[r:r+6, c:c+16] = rows[r:r+6, a:b] @ panel[a:b], for (r, c) = at and (a, b) = span."""
+def _multiplier(height: int, breadth: int) -> Any:
+    @intrinsic
+    def multiply(_: Any, rows: Any, at: Any, panels: Any, span: Any, out: Any) -> Any:
+        """`height` rows from r on, times `breadth` panels from p on, over their rows a to b.
 
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        code = _Code(context, builder, signature, args)
-        row, column = cgutils.unpack_tuple(builder, args[1])
-        first, last = cgutils.unpack_tuple(builder, args[3])
-        three = ir.FunctionType(_VECTOR, [_VECTOR] * 3)
-        fused = cgutils.get_or_insert_function(builder.module, three, f"llvm.fmuladd.v{LANES}f32")
-        lines = [builder.add(row, row.type(offset)) for offset in range(TILE_ROWS)]
-        sums = [cgutils.alloca_once_value(builder, _VECTOR(None)) for _ in lines]
-        with cgutils.for_range(builder, last, start=first) as loop:
-            weights = code.load(2, loop.index, row.type(0))
-            for line, total in zip(lines, sums, strict=True):
-                value = code.broadcast(builder.load(code.address(0, line, loop.index)))
-                builder.store(builder.call(fused, [value, weights, builder.load(total)]), total)
-        for line, total in zip(lines, sums, strict=True):
-            builder.store(builder.load(total), code.vector_address(4, line, column), align=4)
-        return context.get_dummy_value()
+        For (r, p) = at and (a, b) = span. Panel p fills the 16 columns of `out` from 16 p on.
+        """
 
-    pair = types.UniTuple(types.intp, 2)
-    return types.void(rows, pair, panel, pair, out), generate
+        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            code = _Code(context, builder, signature, args)
+            row, panel = cgutils.unpack_tuple(builder, args[1])
+            first, last = cgutils.unpack_tuple(builder, args[3])
+            three = ir.FunctionType(_VECTOR, [_VECTOR] * 3)
+            name, number = f"llvm.fmuladd.v{LANES}f32", row.type
+            fused = cgutils.get_or_insert_function(builder.module, three, name)
+            lines = [builder.add(row, number(offset)) for offset in range(height)]
+            strip = [builder.add(panel, number(offset)) for offset in range(breadth)]
+            sums = [
+                (line, own, cgutils.alloca_once_value(builder, _VECTOR(None)))
+                for line in lines
+                for own in strip
+            ]
+            with cgutils.for_range(builder, last, start=first) as loop:
+                for line, own, total in sums:
+                    value = code.broadcast(builder.load(code.address(0, line, loop.index)))
+                    weights = code.load(2, own, loop.index, number(0))
+                    builder.store(builder.call(fused, [value, weights, builder.load(total)]), total)
+            for line, own, total in sums:
+                target = code.vector_address(4, line, builder.mul(own, number(LANES)))
+                builder.store(builder.load(total), target, align=4)
+            return context.get_dummy_value()
+
+        pair = types.UniTuple(types.intp, 2)
+        return types.void(rows, pair, panels, pair, out), generate
+
+    return multiply
 
 
 @intrinsic
@@ -120,5 +135,5 @@ def _pointer(_: Any, address: Any) -> Any:
 
 # Callers leave out the typing context, which type checkers cannot know.
 peak_and_total: Any = _peak_and_total
-multiply_tile: Any = _multiply_tile
+multiply_tile, multiply_strip = _multiplier(TILE_ROWS, 1), _multiplier(1, STRIP_PANELS)
 pointer: Any = _pointer

@@ -64,7 +64,7 @@ class Packed:
         if size != self.size:
             raise ValueError(f"Expected {self.size} features, got {size}.")
         buffer, work = report_buffer(rows, self.layers), self.work * rows * (rows > TILE_ROWS)
-        run(_judge, _judge_parallel, work, threads, features, self.arrays, buffer)
+        run(_judge, _judge_parallel, work, threads, features, self.arrays, buffer.buffer_info()[0])
         return Report.packed(buffer, rows, self.layers, convert)
 
     def conclude(self, report: int, rows: int) -> None:
@@ -176,10 +176,10 @@ def _add_views(
 
 
 @kernel
-def _judge(part: int, parts: int, features: np.ndarray, arrays: Any, buffer: np.ndarray) -> None:
+def _judge(part: int, parts: int, features: np.ndarray, arrays: Any, report: int) -> None:
     edges, ranges, fusion, reference, cut = arrays[:5]
     views = arrays[5:]
-    outputs = report_fields(buffer.ctypes.data, len(features), len(edges) - 1)
+    outputs = report_fields(report, len(features), len(edges) - 1)
     score, _, broken, _, _, outside = outputs
     low, high = ranges[0], ranges[1]
     first, last = share(len(features), part, parts)
@@ -205,6 +205,6 @@ def _judge(part: int, parts: int, features: np.ndarray, arrays: Any, buffer: np.
 
 
 @parallel_kernel
-def _judge_parallel(parts: int, features: Any, arrays: Any, buffer: Any) -> None:
+def _judge_parallel(parts: int, features: Any, arrays: Any, report: int) -> None:
     for part in prange(parts):
-        _judge(np.intp(part), parts, features, arrays, buffer)
+        _judge(np.intp(part), parts, features, arrays, report)

@@ -8,7 +8,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rangead.core.kernels.intrinsics import LANES, TILE_ROWS, multiply_tile
+from rangead.core.kernels.intrinsics import (
+    LANES,
+    STRIP_PANELS,
+    TILE_ROWS,
+    multiply_strip,
+    multiply_tile,
+)
 from rangead.core.kernels.threads import kernel
 
 # Rows handled together, so that their values stay in cache from one step to the next.
@@ -31,10 +37,11 @@ def pack(matrices: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     """Cut each matrix into panels of 16 columns, and find each panel's span of non-zero rows."""
     panels, spans = [], []
     for matrix in matrices:
-        padded = np.pad(matrix, ((0, 0), (0, -matrix.shape[1] % LANES)))
+        padded = np.pad(matrix, ((0, 0), (0, -matrix.shape[1] % (STRIP_PANELS * LANES))))
         panels.append(padded.reshape(len(matrix), -1, LANES).transpose(1, 0, 2))
         used = np.count_nonzero(panels[-1], axis=2) > 0
-        spans.append(np.stack([used.argmax(axis=1), len(matrix) - used[:, ::-1].argmax(axis=1)], 1))
+        ends = [used.argmax(axis=1), len(matrix) - used[:, ::-1].argmax(axis=1)]
+        spans.append(np.where(used.any(axis=1), ends, [[len(matrix)], [0]]).T)
     return stack_padded(panels, np.float32, 3), stack_padded(spans, np.intp, 2)
 
 
@@ -42,7 +49,7 @@ def pack(matrices: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
 def scratch(rows: int, columns: int) -> np.ndarray:
     """Room for one block, rounded up to whole tiles."""
     tiles = (min(rows, BLOCK_ROWS) + TILE_ROWS - 1) // TILE_ROWS
-    return np.zeros((tiles * TILE_ROWS, columns + LANES), np.float32)
+    return np.zeros((tiles * TILE_ROWS, columns + STRIP_PANELS * LANES), np.float32)
 
 
 @kernel
@@ -55,7 +62,14 @@ def multiply(
     out: np.ndarray,
 ) -> None:
     """out[:rows, :columns] = block[:rows] @ matrix, for `scratch` arrays and a packed matrix."""
-    for index in range((columns + LANES - 1) // LANES):
-        panel, span = panels[index], (spans[index, 0], spans[index, 1])
+    count = (columns + LANES - 1) // LANES
+    if rows == 1:
+        for index in range(0, count, STRIP_PANELS):
+            first, last = spans[index, 0], spans[index, 1]
+            for other in range(index + 1, index + STRIP_PANELS):
+                first, last = min(first, spans[other, 0]), max(last, spans[other, 1])
+            multiply_strip(block, (0, index), panels, (first, last), out)
+        return
+    for index in range(count):
         for row in range(0, rows, TILE_ROWS):
-            multiply_tile(block, (row, index * LANES), panel, span, out)
+            multiply_tile(block, (row, index), panels, (spans[index, 0], spans[index, 1]), out)

@@ -26,7 +26,7 @@ parallel_kernel: Callable[[Any], Any] = numba.njit(parallel=True, **_OPTIONS)
 prange: Any = numba.prange
 
 # Below this many values, waking a thread costs more than it saves.
-WORTH_THREADS = 1 << 16
+WORTH_THREADS = 1 << 18
 _MOST_THREADS = int(numba.config.NUMBA_NUM_THREADS)  # type: ignore[attr-defined]
 # Held while the pool is in use, since not every threading layer allows two callers.
 _pool = threading.Lock()
