@@ -11,9 +11,9 @@ from benchmarks.table_tasks import Task, capped, files, split
 from benchmarks.tables import compare, peers_for
 
 
-def rejection(task: Task, targets: np.ndarray) -> list[float]:
+def rejection(task: Task, targets: np.ndarray, seed: int) -> list[float]:
     """The mean absolute error on all test rows and on the unflagged ones, and the share flagged."""
-    detector = rangead.RangeAD(task="regression", false_alarm_rate=0.05, random_state=0).fit(
+    detector = rangead.RangeAD(task="regression", false_alarm_rate=0.05, random_state=seed).fit(
         task.train, task.target
     )
     rows = np.vstack([task.normal, task.anomalous])
@@ -57,13 +57,19 @@ def main(run: Run) -> None:
         ) | compare(run, "regression", map(as_classes, found), classifier)
     show_suites("Regression", results)
     errors = {
-        path.stem: run.cached(
-            ("regression", path.stem, "rangead rejection"), rejection, *held_out(path, "top")
-        )
+        path.stem: [
+            run.cached(
+                ("regression", path.stem, "rangead rejection", seed),
+                rejection,
+                *held_out(path, "top"),
+                seed,
+            )
+            for seed in range(3)
+        ]
         for path in paths
     }
     show(
         "Error after rejecting flagged rows (5% rate)",
         ["", "all rows", "unflagged rows", "flagged"],
-        [[name, *own] for name, own in errors.items() if own],
+        [[name, *np.mean(own, axis=0)] for name, own in errors.items() if all(own)],
     )

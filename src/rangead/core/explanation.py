@@ -77,7 +77,7 @@ def explain_features(detector: Detector, features: np.ndarray) -> list[Explanati
     explanations = []
     for row, values in enumerate(features[:, : layout.neurons]):
         with np.errstate(all="ignore"):
-            beyond = np.nan_to_num(distance(values, low, high, unit, unit), nan=np.inf)
+            beyond = np.nan_to_num(distance(np, values, low, high, unit, unit), nan=np.inf)
         neurons = [
             Neuron(
                 names[owner[i]],

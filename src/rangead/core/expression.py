@@ -35,7 +35,7 @@ class ViewExpression:
             values = values / (xp.sqrt((values * values) @ self.to_runs + TINY) @ self.from_runs)
         mapped = (values - self.centre) @ self.matrix
         group = xp.argmax(mapped[:, self.size :] + self.bias, axis=1)
-        beyond = excess(mapped[:, : self.size], self.low[group], self.high[group])
+        beyond = excess(xp, mapped[:, : self.size], self.low[group], self.high[group])
         return xp.mean(beyond * beyond, axis=1)
 
 
@@ -57,7 +57,9 @@ class Expression:
 
     def evidence(self, xp: Any, features: Any) -> list[Any]:
         """The part of the score that the raw ranges give, then that of each view."""
-        penalties = [xp.mean(distance(features, self.low, self.high, self.down, self.up), axis=1)]
+        penalties = [
+            xp.mean(distance(xp, features, self.low, self.high, self.down, self.up), axis=1)
+        ]
         penalties += [view.penalty(xp, features) for view in self.views]
         return [
             evidence(xp, own, *terms) for own, terms in zip(penalties, self.fusion, strict=True)

@@ -1,7 +1,7 @@
 """The rule and the fusion, written once.
 
 Each function runs unchanged on NumPy arrays, on torch tensors, on ONNX symbols and on the
-scalars of a Numba loop. `xp` is the namespace that supplies `log`.
+scalars of a Numba loop. `xp` is the namespace that supplies `log`, `minimum` and `maximum`.
 """
 
 from typing import Any
@@ -15,16 +15,15 @@ def inside(value: Any, low: Any, high: Any) -> Any:
     return (value >= low) & (value <= high)
 
 
-def excess(value: Any, low: Any, high: Any) -> Any:
+def excess(xp: Any, value: Any, low: Any, high: Any) -> Any:
     """How far past its interval a value lies: negative below it, 0 inside it."""
-    above, below = value - high, low - value
-    return above * (above > 0) - below * (below > 0)
+    return value - xp.minimum(xp.maximum(value, low), high)
 
 
-def distance(value: Any, low: Any, high: Any, down: Any, up: Any) -> Any:
+def distance(xp: Any, value: Any, low: Any, high: Any, down: Any, up: Any) -> Any:
     """`excess` as a size, in one unit below the interval and another above it."""
-    beyond = excess(value, low, high)
-    return beyond * (up * (beyond > 0) - down * (beyond < 0))
+    beyond = excess(xp, value, low, high)
+    return xp.maximum(beyond * up, beyond * -down)
 
 
 def evidence(xp: Any, penalty: Any, weight: Any, unit: Any) -> Any:

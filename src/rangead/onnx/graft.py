@@ -3,6 +3,8 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
+from operator import itemgetter
 
 import numpy as np
 import onnx
@@ -13,6 +15,7 @@ from rangead.core.files import PathLike, atomic_path
 from rangead.core.taps import Tap
 from rangead.onnx.symbols import Builder, Symbol
 
+MOST_BANDS, NARROWEST_BAND = 16, 64
 MAX_BYTES = 2**31 - 2**24
 FLOAT_TYPES = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.DOUBLE)
 # Stands for "some type": a cast from it is always written, and ONNX Runtime drops an idle one.
@@ -34,8 +37,9 @@ def pooled_features(xp: Builder, taps: Sequence[GraphTap], means: bool) -> Symbo
     first = Symbol(xp, xp.graph.input[0].name, _UNKNOWN)
     rows = xp.node("Slice", xp.node("Shape", first, dtype=np.int64), [0], [1])
     pairs = [_pool(xp, tap, rows) for tap in taps]
-    averages = [mean for _, mean in pairs if mean is not None]
-    features = xp.concatenate([peak for peak, _ in pairs] + averages * means, axis=1)
+    peaks = _side_by_side(xp, [(rank, peak) for rank, peak, _ in pairs])
+    averages = _side_by_side(xp, [(rank, mean) for rank, _, mean in pairs if mean is not None])
+    features = xp.concatenate(peaks + averages * means, axis=1)
     # A runtime's ReLU and maximum may drop a NaN, so sums of the inputs and means carry it along.
     witnesses = averages * (not means)
     for own in xp.graph.input:
@@ -54,7 +58,16 @@ def pooled_features(xp: Builder, taps: Sequence[GraphTap], means: bool) -> Symbo
     return features + xp.expand_dims(total - total, 1)
 
 
-def _pool(xp: Builder, tap: GraphTap, rows: Symbol) -> tuple[Symbol, Symbol | None]:
+def _side_by_side(xp: Builder, parts: list[tuple[int, Symbol]]) -> list[Symbol]:
+    """As `[input, channel]`. Neighbours of one rank are joined first, which takes fewer nodes."""
+    return [
+        xp.node("Flatten", xp.concatenate([part for _, part in alike], axis=1))
+        for _, alike in groupby(parts, itemgetter(0))
+    ]
+
+
+def _pool(xp: Builder, tap: GraphTap, rows: Symbol) -> tuple[int, Symbol, Symbol | None]:
+    """Maxima and means, and their rank: they may have further axes of size 1."""
     value = xp.asarray(Symbol(xp, tap.value, _UNKNOWN), np.float32)
     if (
         tap.rank > 2
@@ -62,8 +75,10 @@ def _pool(xp: Builder, tap: GraphTap, rows: Symbol) -> tuple[Symbol, Symbol | No
         and not (tap.folded or tap.mask)
     ):
         # These two run in a convolution's own memory layout.
-        peak, mean = (
-            xp.node("Flatten", xp.node(op, value)) for op in ("GlobalMaxPool", "GlobalAveragePool")
+        rank, peak, mean = (
+            tap.rank,
+            xp.node("GlobalMaxPool", value),
+            xp.node("GlobalAveragePool", value),
         )
     else:
         middle = [
@@ -73,25 +88,44 @@ def _pool(xp: Builder, tap: GraphTap, rows: Symbol) -> tuple[Symbol, Symbol | No
         if order != sorted(order):
             value = xp.node("Transpose", value, perm=order)
         if not tap.pooled:
-            return xp.node("Reshape", value, [-1, tap.channels])[:, : tap.width], None
+            return 2, xp.node("Reshape", value, [-1, tap.channels])[:, : tap.width], None
         if tap.rank != 3 or tap.folded:
             value = xp.node(
                 "Reshape", value, xp.concatenate([rows, xp.constant([-1, tap.channels])], axis=0)
             )
-        peak, mean = _pool_positions(xp, value, tap.mask)
-    return (
-        (peak, mean) if tap.width == tap.channels else (peak[:, : tap.width], mean[:, : tap.width])
+        rank, (peak, mean) = 2, _pool_positions(xp, value, tap)
+    if tap.width < tap.channels:
+        peak, mean = peak[:, : tap.width], mean[:, : tap.width]
+    return rank, peak, mean
+
+
+def _pool_positions(xp: Builder, value: Symbol, tap: GraphTap) -> tuple[Symbol, Symbol]:
+    """`value` is `[input, position, channel]`.
+
+    ONNX Runtime's maximum is several times slower while there are fewer inputs than threads. So
+    one Gather makes each input several bands of channels, and puts a real position for padding.
+    """
+    mask = None if tap.mask is None else Symbol(xp, tap.mask, _UNKNOWN)
+    shape = xp.node(
+        "Slice", xp.node("Shape", value if mask is None else mask, dtype=np.int64), [0], [2]
     )
-
-
-def _pool_positions(xp: Builder, value: Symbol, mask: str | None) -> tuple[Symbol, Symbol]:
+    count = xp.node("ReduceProd", shape, keepdims=0)
+    lines = xp.node("Reshape", xp.node("Range", 0, count, 1), shape)
     if mask is None:
-        return xp.reduce("ReduceMax", value, 1), xp.mean(value, axis=1)
-    kept = xp.asarray(Symbol(xp, mask, _UNKNOWN), bool)
-    weights = xp.where(kept, 1.0, 0.0)
-    weights = weights / xp.expand_dims(xp.sum(weights, axis=1), 1)
-    peak = xp.reduce("ReduceMax", value + xp.expand_dims(xp.where(kept, 0.0, -math.inf), 2), 1)
-    return peak, xp.node("Flatten", xp.expand_dims(weights, 1) @ value)
+        mean = xp.mean(value, axis=1)
+    else:
+        kept = xp.asarray(mask, bool)
+        weights = xp.where(kept, 1.0, 0.0)
+        real = xp.node("ArgMax", weights, dtype=np.int64, axis=1) + lines[:, :1]
+        lines = xp.where(kept, lines, real)
+        weights = weights / xp.expand_dims(xp.sum(weights, axis=1), 1)
+        mean = xp.node("Flatten", xp.expand_dims(weights, 1) @ value)
+    bands = math.gcd(
+        tap.channels, MOST_BANDS, 2 ** (tap.channels // NARROWEST_BAND // 2).bit_length()
+    )
+    picks = xp.expand_dims(lines * bands, 1) + np.arange(bands)[:, None]
+    banded = xp.node("Reshape", value, [-1, tap.channels // bands])[picks]
+    return xp.node("Flatten", xp.reduce("ReduceMax", banded, 2)), mean
 
 
 def add_verdict(xp: Builder, detector: Detector, features: Symbol) -> None:

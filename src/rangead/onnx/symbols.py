@@ -9,6 +9,7 @@ from onnx import helper, numpy_helper
 
 # The opset from which a reduction takes its axes as an input.
 AXES_AS_INPUT = {"ReduceSum": 13, "ReduceMax": 18, "ReduceMean": 18}
+BLOCKS, WORTH_BLOCKS = 4, 2**18
 
 
 def _binary(op: str, swap: bool = False, result: Any = None) -> Callable[["Symbol", Any], "Symbol"]:
@@ -39,7 +40,18 @@ class Symbol:
     __truediv__, __rtruediv__ = _binary("Div"), _binary("Div", True)
     __gt__, __ge__ = _binary("Greater", result=bool), _binary("GreaterOrEqual", result=bool)
     __lt__, __le__ = _binary("Less", result=bool), _binary("LessOrEqual", result=bool)
-    __and__, __or__, __matmul__ = _binary("And"), _binary("Or"), _binary("MatMul")
+    __and__, __or__ = _binary("And"), _binary("Or")
+
+    def __matmul__(self, other: Any) -> "Symbol":
+        """A large constant matrix goes in blocks of columns, without the zeros under each block."""
+        matrix = other.constant if isinstance(other, Symbol) else None
+        if matrix is None or matrix.size < WORTH_BLOCKS:
+            return self.xp.node("MatMul", *self.xp.alike(self, other))
+        products = []
+        for block in np.array_split(matrix, BLOCKS, axis=1):
+            used = max(1, len(np.trim_zeros(block.any(axis=1), "b")))
+            products.append(self.xp.node("MatMul", self[:, :used], self.xp.constant(block[:used])))
+        return self.xp.concatenate(products, axis=1)
 
     def __floordiv__(self, other: Any) -> "Symbol":
         return self.xp.node("Floor", self / other)
@@ -81,6 +93,7 @@ class Builder:
         self.opset = next(
             own.version for own in model.opset_import if own.domain in ("", "ai.onnx")
         )
+        self.written: dict[Any, str] = {}  # so that equal constants and nodes are written once
         named = (*self.graph.input, *self.graph.initializer)
         self.taken = {value.name for value in named} | {
             name for node in self.graph.node for name in node.output
@@ -106,19 +119,27 @@ class Builder:
 
     def constant(self, value: Any, dtype: Any = None) -> Symbol:
         array = np.asarray(value, dtype)
-        self.graph.initializer.append(numpy_helper.from_array(array, name := self.free_name()))
-        return Symbol(self, name, array.dtype, array)
+        key = (
+            array.dtype,
+            array.shape,
+            str(array.tolist()) if array.dtype == object else array.tobytes(),
+        )
+        if key not in self.written:
+            self.written[key] = self.free_name()
+            self.graph.initializer.append(numpy_helper.from_array(array, self.written[key]))
+        return Symbol(self, self.written[key], array.dtype, array)
 
     def node(self, op: str, *inputs: Any, dtype: Any = None, **attributes: Any) -> Symbol:
         """Inputs that are not symbols are whole numbers: shapes, axes and indices."""
         symbols = [
             own if isinstance(own, Symbol) else self.constant(own, np.int64) for own in inputs
         ]
-        name = self.free_name()
-        self.graph.node.append(
-            helper.make_node(op, [own.name for own in symbols], [name], **attributes)
-        )
-        return Symbol(self, name, dtype or symbols[0].dtype)
+        names = [own.name for own in symbols]
+        key = (op, *names, str(attributes))
+        if key not in self.written:
+            self.written[key] = self.free_name()
+            self.graph.node.append(helper.make_node(op, names, [self.written[key]], **attributes))
+        return Symbol(self, self.written[key], dtype or symbols[0].dtype)
 
     def alike(self, *values: Any) -> list[Symbol]:
         """The values in one type: that of the first symbol that is not boolean."""
@@ -144,6 +165,9 @@ class Builder:
 
     def maximum(self, first: Symbol, second: Any) -> Symbol:
         return self.node("Max", *self.alike(first, second))
+
+    def minimum(self, first: Symbol, second: Any) -> Symbol:
+        return self.node("Min", *self.alike(first, second))
 
     def sin(self, value: Symbol) -> Symbol:
         return self.asarray(self.node("Sin", self.asarray(value, np.float32)), value.dtype)

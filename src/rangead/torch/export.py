@@ -66,6 +66,7 @@ def export_onnx(monitor: "Monitor", path: PathLike, example: Any) -> None:
     outputs, kept = exposed.run(inputs)
     taps: list[GraphTap] = []
     extra: list[str] = []
+    masks: dict[int, str | None] = {}
     for index, (tap, (value, mask)) in enumerate(zip(monitor.plan.taps, kept, strict=True)):
         names = (f"rangead/tap{index}", None if mask is None else f"rangead/mask{index}")
         folded = value.shape[tap.batch_axis] != len(batch)
@@ -74,8 +75,9 @@ def export_onnx(monitor: "Monitor", path: PathLike, example: Any) -> None:
             "batch_axis": tap.batch_axis,
             "channel_axis": tap.channel_axis,
         }
+        shared = None if mask is None else masks.setdefault(id(mask), names[1])
         taps.append(
-            GraphTap(**asdict(tap.plain()), **axes, value=names[0], mask=names[1], folded=folded)
+            GraphTap(**asdict(tap.plain()), **axes, value=names[0], mask=shared, folded=folded)
         )
         extra += filter(None, names)
 

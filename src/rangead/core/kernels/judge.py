@@ -126,7 +126,7 @@ def _mean(terms: np.ndarray, size: int) -> Any:
 def _distance_outside(values: np.ndarray, ranges: np.ndarray, terms: np.ndarray) -> Any:
     low, high, down, up = ranges[0], ranges[1], ranges[2], ranges[3]
     for i in range(len(values)):
-        terms[i] = distance(values[i], low[i], high[i], down[i], up[i])
+        terms[i] = distance(np, values[i], low[i], high[i], down[i], up[i])
     return _mean(terms, len(values))
 
 
@@ -171,7 +171,7 @@ def _add_views(
                 best = larger(lead, best)
             line, low, high = mapped[row], lows[view, nearest], highs[view, nearest]
             for i in range(size):
-                line[i] = excess(line[i], low[i], high[i]) ** 2
+                line[i] = excess(np, line[i], low[i], high[i]) ** 2
             score[row] += evidence(np, _mean(line, size), fusion[1 + view, 0], fusion[1 + view, 1])
 
 
