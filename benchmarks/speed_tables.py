@@ -213,7 +213,8 @@ def scaling(run: Run) -> Table:
         rangead.fit(model, numbers(3000, 37)),
         rangead.SeriesDetector().fit(numbers(5000, 7)),
     )
-    monitor.export_onnx(folder / "mlp.onnx", numbers(2, 37))
+    example, rows = torch.randn(2, 37), ({0: torch.export.Dim.DYNAMIC},)
+    torch.onnx.export(model, (example,), folder / "mlp.onnx", dynamic_shapes=rows, verbose=False)
     graph = rangead.fit(folder / "mlp.onnx", numbers(3000, 37))
     table.save(folder / "table")
 
@@ -252,7 +253,14 @@ def scaling(run: Run) -> Table:
     ]
     for title, (call, make, usual) in calls.items():
         inputs, peaks = [make(size) for size in (1, usual, 10 * usual)], []
-        times = [medians(partial(call, own), seconds=0.4)[0] for own in inputs]
+        times = medians(partial(call, inputs[0]), seconds=0.3)
+        # Ten usual calls against one large one, so that both meet the same caches and load.
+        tenfold, large = medians(
+            lambda call=call, own=inputs[1]: [call(own) for _ in range(10)],
+            partial(call, inputs[2]),
+            seconds=3,
+        )
+        times += [tenfold / 10, large]
         for own in inputs[1:]:
             tracemalloc.start()
             call(own)

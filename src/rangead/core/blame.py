@@ -110,20 +110,25 @@ def _repairs(inputs: np.ndarray, columns: Columns) -> tuple[np.ndarray, np.ndarr
     what the other columns predict, the usual value nearest to that, and the median."""
     standard = (inputs.astype(np.float64) - columns.mean) / columns.spread
     correlated = len(columns.precision) > 0
-    pull = standard @ columns.precision if correlated else standard
+    pull = _product(standard, columns.precision) if correlated else standard
     suspicion = np.empty((len(inputs), len(columns.edges) - 1))
     predicted, nearest = np.empty_like(inputs), np.empty_like(inputs)
     for column, (start, stop) in enumerate(pairwise(columns.edges)):
         run = slice(start, stop)
         block = columns.precision[run, run] if correlated else np.eye(stop - start)
-        shift = pull[:, run] @ np.linalg.inv(block)
+        shift = _product(pull[:, run], np.linalg.inv(block))
         suspicion[:, column] = np.maximum(
             (shift * pull[:, run]).sum(axis=1), (standard[:, run] ** 2).sum(axis=1)
         )
         predicted[:, run] = inputs[:, run] - shift * columns.spread[run]
         usual = (columns.values[:, run] - columns.mean[run]) / columns.spread[run]
-        closeness = (standard[:, run] - shift) @ usual.T - 0.5 * (usual * usual).sum(axis=1)
+        closeness = _product(standard[:, run] - shift, usual.T) - 0.5 * (usual * usual).sum(axis=1)
         nearest[:, run] = columns.values[closeness.argmax(axis=1), run]
     return suspicion, np.stack(
         [predicted, nearest, np.broadcast_to(columns.values[VALUES // 2], inputs.shape)]
     )
+
+
+def _product(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Without BLAS, whose threads would go on spinning while the trials are scored."""
+    return np.asarray(np.einsum("ij,jk->ik", first, np.ascontiguousarray(second, first.dtype)))

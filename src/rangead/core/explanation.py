@@ -7,7 +7,7 @@ import numpy as np
 
 from rangead.core.blame import Columns
 from rangead.core.detector import Detector
-from rangead.core.rule import distance
+from rangead.core.rule import distance, inside
 
 TOP_NEURONS = 10
 
@@ -74,26 +74,27 @@ def explain_features(detector: Detector, features: np.ndarray) -> list[Explanati
     names = [tap.name for tap in detector.taps]
     owner = np.repeat(np.arange(len(names)), [tap.width for tap in detector.taps])
     unit = 1 / (high - low + 0.01 * np.median(high - low) + 1e-12)
+    starts = [span.start for span in layout.peaks]
+    verdicts = zip(
+        report.score.tolist(), report.p_value.tolist(), report.is_anomaly.tolist(), strict=True
+    )
     explanations = []
-    for row, values in enumerate(features[:, : layout.neurons]):
+    for values, shares, verdict in zip(
+        features, report.layer_fraction.tolist(), verdicts, strict=True
+    ):
+        outside = np.flatnonzero(~inside(values[: layout.neurons], low, high))
+        found = [own[outside] for own in (values, low, high)]
         with np.errstate(all="ignore"):
-            beyond = np.nan_to_num(distance(np, values, low, high, unit, unit), nan=np.inf)
+            beyond = distance(np, found[0], found[1], found[2], unit[outside], unit[outside])
+        furthest = np.argsort(np.where(np.isnan(beyond), -np.inf, -beyond))[:TOP_NEURONS]
         neurons = [
-            Neuron(
-                names[owner[i]],
-                int(i - layout.peaks[owner[i]].start),
-                float(values[i]),
-                float(low[i]),
-                float(high[i]),
+            Neuron(names[owner[i]], i - starts[owner[i]], *numbers)
+            for i, *numbers in zip(
+                *(own[furthest].tolist() for own in (outside, *found)), strict=True
             )
-            for i in np.argsort(-beyond)[:TOP_NEURONS]
-            if beyond[i] > 0
         ]
-        shares = sorted(
-            zip(names, report.layer_fraction[row].tolist(), strict=True), key=lambda pair: -pair[1]
-        )
-        verdict = float(report.score[row]), float(report.p_value[row]), bool(report.is_anomaly[row])
-        explanations.append(Explanation(*verdict, dict(shares), neurons))
+        layers = dict(sorted(zip(names, shares, strict=True), key=lambda pair: -pair[1]))
+        explanations.append(Explanation(*verdict, layers, neurons))
     return explanations
 
 

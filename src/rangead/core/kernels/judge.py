@@ -5,11 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from rangead.core.kernels import scalars
 from rangead.core.kernels.check import count_outside
 from rangead.core.kernels.intrinsics import TILE_ROWS
 from rangead.core.kernels.linear import BLOCK_ROWS, multiply, pack, scratch, stack_padded
 from rangead.core.kernels.memory import floats, integers, report_fields
-from rangead.core.kernels.pool import larger, reduce_line
+from rangead.core.kernels.pool import reduce_line
 from rangead.core.kernels.threads import inline_kernel, kernel, parallel_kernel, prange, run, share
 from rangead.core.result import Report, report_buffer
 from rangead.core.rule import CEILING, distance, evidence, excess, p_value
@@ -126,7 +127,7 @@ def _mean(terms: np.ndarray, size: int) -> Any:
 def _distance_outside(values: np.ndarray, ranges: np.ndarray, terms: np.ndarray) -> Any:
     low, high, down, up = ranges[0], ranges[1], ranges[2], ranges[3]
     for i in range(len(values)):
-        terms[i] = distance(np, values[i], low[i], high[i], down[i], up[i])
+        terms[i] = distance(scalars, values[i], low[i], high[i], down[i], up[i])
     return _mean(terms, len(values))
 
 
@@ -168,11 +169,13 @@ def _add_views(
             for group in range(groups):
                 lead = mapped[row, size + group] + biases[view, group]
                 nearest = group if lead > best else nearest
-                best = larger(lead, best)
+                best = scalars.maximum(lead, best)
             line, low, high = mapped[row], lows[view, nearest], highs[view, nearest]
             for i in range(size):
-                line[i] = excess(np, line[i], low[i], high[i]) ** 2
-            score[row] += evidence(np, _mean(line, size), fusion[1 + view, 0], fusion[1 + view, 1])
+                line[i] = excess(scalars, line[i], low[i], high[i]) ** 2
+            score[row] += evidence(
+                scalars, _mean(line, size), fusion[1 + view, 0], fusion[1 + view, 1]
+            )
 
 
 @kernel
@@ -197,7 +200,7 @@ def _judge(part: int, parts: int, features: np.ndarray, arrays: Any, report: int
                 broken[row] |= not finite
             if fused:
                 score[row] = evidence(
-                    np, _distance_outside(values, ranges, terms), fusion[0, 0], fusion[0, 1]
+                    scalars, _distance_outside(values, ranges, terms), fusion[0, 0], fusion[0, 1]
                 )
         if fused:
             _add_views(features[start:stop], views, fusion, block, mapped, score[start:stop])

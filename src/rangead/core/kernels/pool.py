@@ -7,6 +7,7 @@ import numpy as np
 
 from rangead.core.kernels.intrinsics import LANES, peak_and_total
 from rangead.core.kernels.memory import flags, floats
+from rangead.core.kernels.scalars import maximum
 from rangead.core.kernels.threads import inline_kernel, kernel, parallel_kernel, prange, run, share
 
 
@@ -30,19 +31,13 @@ def pool(
 
 
 @inline_kernel
-def larger(first: Any, second: Any) -> Any:
-    """One instruction, unlike `max`. It may drop a NaN, which the sum beside it keeps."""
-    return first if first > second else second
-
-
-@inline_kernel
 def reduce_line(line: np.ndarray) -> tuple[Any, Any]:
     """Maximum and sum."""
     if len(line) >= LANES:
         return peak_and_total(line)
     peak, total = np.float32(-np.inf), np.float32(0)
     for value in line:
-        peak, total = larger(peak, value), total + value
+        peak, total = maximum(peak, value), total + value
     return peak, total
 
 
@@ -52,7 +47,7 @@ def _pool_adjacent(values: np.ndarray, first: int, peak: np.ndarray, total: np.n
     for outer in range(values.shape[0]):
         for channel in range(len(peak)):
             highest, summed = reduce_line(values[outer, first + channel])
-            peak[channel] = larger(peak[channel], highest)
+            peak[channel] = maximum(peak[channel], highest)
             total[channel] += summed
     return int(values.shape[0] * values.shape[2])
 
@@ -68,12 +63,12 @@ def _pool_strided(
         c, d = values[kept[step + 2], first:], values[kept[step + 3], first:]
         for i in range(len(peak)):
             w, x, y, z = a[i], b[i], c[i], d[i]
-            peak[i] = larger(peak[i], larger(larger(w, x), larger(y, z)))
+            peak[i] = maximum(peak[i], maximum(maximum(w, x), maximum(y, z)))
             total[i] += (w + x) + (y + z)
     for step in range(whole, len(kept)):
         a = values[kept[step], first:]
         for i in range(len(peak)):
-            peak[i] = larger(peak[i], a[i])
+            peak[i] = maximum(peak[i], a[i])
             total[i] += a[i]
     return len(kept)
 
