@@ -52,6 +52,10 @@ class CountingFrame(TapFrame):
 
     def take(self, index: int, tap: TorchTap, value: Tensor, mask: Tensor | None) -> None:
         value, packed = _readable(moved(tap, value) if tap.batch_axis else value), self.packed
+        if value.numel() != self.rows * tap.channels:
+            raise RuntimeError(
+                f"{tap.name} gave shape {tuple(value.shape)}, with positions that it had not at fit."
+            )
         check(
             value.data_ptr(), self.rows, tap.channels, packed.borders[index], tap.width,
             self.address, index, packed.layers, get_num_threads,
