@@ -211,3 +211,26 @@ def test_forked_loader_workers_can_score():
     )
     torch.testing.assert_close(next(iter(loader)), expected, rtol=1e-3, atol=1e-3)
     assert torch.get_num_threads() == threads
+
+
+def test_a_neuron_that_rarely_fires_does_not_outscore_an_anomaly():
+    """In a layer where most neurons are dead, as in a transformer with ReLU."""
+    model, normal = mlp(8, 200), torch.randn(1000, 8)
+    model[0].bias.data[60:] = -50
+    model[0].bias.data[199] = -(normal @ model[0].weight[199]).max().item() - 1e-3
+    waking = normal[(normal @ model[0].weight[199]).argmax()] * 1.01
+    monitor = rangead.fit(model, normal, layers="1")
+    barely, far = monitor(torch.stack([waking, 4 * normal[0]]))[1].score
+    assert barely < far
+
+
+def test_a_vocabulary_of_logits_is_watched_in_part():
+    model = nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 20_000)).eval()
+    assert rangead.fit(model, torch.randint(9, (20, 3))).neurons == 4 + 4096
+
+
+def test_single_inputs_in_a_list_are_explained():
+    with pytest.raises((RuntimeError, ValueError), match="must be a batch"):
+        rangead.fit(cnn(), list(torch.randn(9, 3, 6, 6)))
+    with pytest.raises(TypeError, match="tokenised"):
+        rangead.fit(cnn(), ["some", "text"])

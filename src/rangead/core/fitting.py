@@ -12,6 +12,7 @@ from rangead.core.settings import Settings
 from rangead.core.state import FitState
 from rangead.core.taps import Layout, Tap
 from rangead.core.threshold import rows_to_hold_out
+from rangead.core.views import typical
 
 # Relative slack on each border: a value's last bits change with the batch it comes in.
 ROUNDING = 1e-5
@@ -97,8 +98,8 @@ def _scale(rows: np.ndarray, borders: np.ndarray, layout: Layout) -> np.ndarray:
 
 
 def _typical(values: np.ndarray, layout: Layout) -> np.ndarray:
-    """For each feature, the median over its tap."""
-    typical = np.empty_like(values)
+    """For each feature, what is typical of its tap."""
+    sizes = np.empty_like(values)
     for span in filter(None, layout.peaks + layout.means):
-        typical[span] = np.median(values[span])
-    return typical
+        sizes[span] = typical(values[span])
+    return sizes

@@ -8,6 +8,8 @@ import numpy as np
 
 # More taps than these cost time and add no accuracy.
 INPUT_TAPS, OUTPUT_TAPS = 8, 6
+# The same goes for more channels of one tap, such as a logit for every word of a vocabulary.
+WIDEST_TAP = 4096
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,12 @@ def choose_taps(
                 [Skipped(taps[-1].name, "the paper watches hidden layers, not the head")],
             )
         chosen = _spread_over_depth(taps, OUTPUT_TAPS)
-    return chosen, skipped + left_out(taps, chosen)
+    skipped += left_out(taps, chosen)
+    if by_input:
+        chosen = [
+            replace(tap, width=min(tap.width, WIDEST_TAP)) if tap.pooled else tap for tap in chosen
+        ]
+    return chosen, skipped
 
 
 def left_out(taps: Iterable[Tap], chosen: Container[Tap]) -> list[Skipped]:

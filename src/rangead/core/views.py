@@ -53,6 +53,12 @@ class View:
             raise ValueError("a view's runs do not add up to its size")
 
 
+def typical(sizes: np.ndarray) -> float:
+    """The median size among the neurons that move at all, since in a sparse layer most do not."""
+    live = sizes[sizes > 1e-9 * sizes.max()]
+    return float(np.median(live)) if len(live) else 0.0
+
+
 def _gather(rows: np.ndarray, runs: np.ndarray, unit: bool) -> np.ndarray:
     parts = [rows[:, start:stop] for start, stop in runs]
     if unit:
@@ -100,7 +106,7 @@ def _whitening(residuals: np.ndarray, centre: np.ndarray, spiky: bool) -> np.nda
     # A constant neuron must not turn rounding into evidence.
     rounding = (1e-4 * (np.abs(centre) + np.median(np.abs(centre)))) ** 2 + 1e-16
     covariance[np.diag_indices(size)] += (
-        shrinkage * (variance + 0.05 * np.median(variance)) + rounding
+        shrinkage * (variance + 0.05 * typical(variance)) + rounding
     )
     inverse = solve_triangular(np.linalg.cholesky(covariance), np.eye(size), lower=True)
     return np.ascontiguousarray(inverse.T, np.float32)

@@ -57,9 +57,10 @@ def first_tensor(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
             return value
         if isinstance(value, Mapping | tuple | list):
             pending += value.values() if isinstance(value, Mapping) else value
-    found = ", ".join(type(value).__name__ for value in (*args, *kwargs.values()))
+    found = dict.fromkeys(type(value).__name__ for value in (*args, *kwargs.values()))
     raise TypeError(
-        f"Expected a batch with a tensor whose first axis is the inputs; got {found or 'nothing'}."
+        f"Expected a batch with a tensor whose first axis is the inputs; got {', '.join(found) or 'nothing'}. "
+        'Pass what the model itself takes: transformed images, or texts tokenised with return_tensors="pt".'
     )
 
 

@@ -87,6 +87,13 @@ def _run(hooks: Hooks, frame: ProbeFrame, model: nn.Module, batch: Batch) -> Non
     try:
         with torch.no_grad():
             hooks.run(frame, model, batch.args, batch.kwargs)
+    except Exception as error:
+        shapes = ", ".join(str(tuple(tensor.shape)) for tensor in batch.tensors())
+        error.add_note(
+            f"rangead gave the model {frame.rows} inputs of the first batch, in shape {shapes}. Each item "
+            "of a list or generator must be a batch; put single inputs in a Dataset, or stack them."
+        )
+        raise
     finally:
         for handle in handles:
             handle.remove()
