@@ -1,5 +1,7 @@
 """Guarding graphs that rangead did not export."""
 
+import re
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -133,3 +135,13 @@ def test_scikit_learn_graphs_from_the_command_line_without_torch(tmp_path):
         rangead.fit(tmp_path / "normal.npy", rows)
     with pytest.raises(ValueError, match=r"takes shape \[None, 5\]"):
         rangead.fit(tmp_path / "mlp.onnx", rows[:, :4])
+
+
+def test_the_html_report(tmp_path):
+    normal = torch.randn(200, 3, 6, 6)
+    path = exported(tmp_path / "model.onnx", cnn(), {"input": normal[:2]})
+    monitor, new = rangead.fit(path, normal.numpy()), normal[:30].numpy().copy()
+    new[17] += 9
+    rangead.write_report(tmp_path / "page.html", monitor, new)
+    page = (tmp_path / "page.html").read_text()
+    assert re.search(r"input (\d+)", page)[1] == "17" and "data:image/png" in page

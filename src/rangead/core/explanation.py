@@ -57,14 +57,16 @@ class Explanation:
     heatmap: np.ndarray | None = None
     tokens: np.ndarray | None = None
 
+    @property
+    def outside(self) -> str:
+        """The layers with the most neurons outside, in words."""
+        layers = [f"{name} {share:.0%}" for name, share in self.layers.items() if share][:3]
+        return f"neurons outside: {', '.join(layers) or 'none'}"
+
     def __str__(self) -> str:
         verdict = "anomalous" if self.is_anomaly else "normal"
-        layers = [f"{name} {share:.0%}" for name, share in self.layers.items() if share][:3]
-        lines = [
-            f"{verdict}: score {self.score:.4g}, p-value {self.p_value:.3g}",
-            *map(str, self.columns),
-        ]
-        return "\n  ".join([*lines, f"neurons outside: {', '.join(layers) or 'none'}"])
+        head = f"{verdict}: score {self.score:.4g}, p-value {self.p_value:.3g}"
+        return "\n  ".join([head, *map(str, self.columns), self.outside])
 
 
 def explain_features(detector: Detector, features: np.ndarray) -> list[Explanation]:

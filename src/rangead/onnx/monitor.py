@@ -72,6 +72,10 @@ class OnnxMonitor(Guard, Closing):
         """For each input, the layers and neurons that drove its score."""
         return explain_features(self.detector, self._tapped.features(self._feed(args, kwargs)))
 
+    def batches(self, data: Any, action: str) -> Iterator[Feed]:
+        """`data` as the graph takes it."""
+        return track(self._tapped.inputs.batches(data), action, rows_of)
+
     def save(self, path: PathLike) -> None:
         saved = self._saved
         archive.write(
@@ -101,7 +105,7 @@ class OnnxMonitor(Guard, Closing):
         return self._tapped.inputs.feed(kwargs or args)
 
     def _features(self, data: Any, action: str) -> Iterator[np.ndarray]:
-        return map(self._tapped.features, track(self._tapped.inputs.batches(data), action, rows_of))
+        return map(self._tapped.features, self.batches(data, action))
 
     def _judge(self, features: np.ndarray) -> Report:
         # ONNX Runtime's own threads spin between runs, so ours would find no free core.

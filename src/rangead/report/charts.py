@@ -18,9 +18,8 @@ class Chart:
     height: int = HEIGHT
     x_ticks: list[tuple[float, str]] = field(default_factory=list)
     y_ticks: list[tuple[float, str]] = field(default_factory=list)
-    boxes: list[tuple[float, float, float, float, str]] = field(
-        default_factory=list
-    )  # x, y, w, h, class
+    # x, y, width, height, class
+    boxes: list[tuple[float, float, float, float, str]] = field(default_factory=list)
     lines: list[tuple[str, str]] = field(default_factory=list)  # points, class
 
 

@@ -29,7 +29,7 @@ def write_report(
     """Score `data` and write one self-contained HTML page about it.
 
     Args:
-        guard: A monitor of a PyTorch model, a fitted `RangeAD` or a fitted `SeriesDetector`.
+        guard: A monitor, a fitted `RangeAD` or a fitted `SeriesDetector`.
         labels: True or 1 for each known anomaly; adds ROC and precision-recall curves.
         tokenizer: Turns token ids into text, for a model that reads text.
         time_ordered: The inputs are in the order they arrived in, so drift is tested too.
@@ -49,9 +49,11 @@ def write_report(
         )
     elif hasattr(guard, "wiring"):
         findings = sources.model_findings(guard, data, tokenizer, drift)
+    elif hasattr(guard, "batches"):
+        findings = sources.graph_findings(guard, data, drift)
     else:
         raise TypeError(
-            f"Expected a PyTorch monitor, a fitted RangeAD or a SeriesDetector; got {type(guard).__name__}."
+            f"Expected a monitor, a fitted RangeAD or a SeriesDetector; got {type(guard).__name__}."
         )
     write_page(path, findings, labels, title)
 

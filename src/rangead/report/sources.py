@@ -9,6 +9,7 @@ import numpy as np
 import polars as pl
 
 from rangead.core.drift import DriftAlarm
+from rangead.core.explanation import Explanation
 from rangead.report.charts import timeline
 from rangead.report.findings import TOP, Case, Findings
 from rangead.report.pictures import with_heat
@@ -94,10 +95,7 @@ def model_findings(monitor: Any, data: Any, tokenizer: Any, drift: DriftAlarm | 
     for case, single in findings.top("input", 0):
         (explanation,) = monitor.explain(*single.args, **single.kwargs)
         values = first_tensor(single.args, single.kwargs)[0].cpu()
-        layers = [f"{name} {share:.0%}" for name, share in explanation.layers.items() if share][:2]
-        case.reasons = list(map(str, explanation.columns)) or [
-            f"outside: {', '.join(layers) or 'no neuron'}"
-        ]
+        case.reasons = _reasons(explanation)
         if values.ndim == 3:
             case.pictures = with_heat(values.float().numpy(), explanation.heatmap)
         elif explanation.tokens is not None and values.ndim == 1:
@@ -110,3 +108,23 @@ def model_findings(monitor: Any, data: Any, tokenizer: Any, drift: DriftAlarm | 
                 if token != padding
             ]
     return findings
+
+
+def graph_findings(monitor: Any, data: Any, drift: DriftAlarm | None) -> Findings:
+    """For a monitor of an ONNX model."""
+    findings = Findings(monitor.detector, drift)
+    for feed in monitor.batches(data, "Scoring"):
+        findings.add(monitor(**feed)[1], partial(_keep_input, feed))
+    for case, single in findings.top("input", 0):
+        case.reasons = _reasons(monitor.explain(**single)[0])
+        if (values := next(iter(single.values()))[0]).ndim == 3:
+            case.pictures = with_heat(values.astype(np.float32), None)
+    return findings
+
+
+def _keep_input(feed: dict[str, np.ndarray], row: int) -> dict[str, np.ndarray]:
+    return {name: values[[row]] for name, values in feed.items()}
+
+
+def _reasons(explanation: Explanation) -> list[str]:
+    return list(map(str, explanation.columns)) or [explanation.outside]
