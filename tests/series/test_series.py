@@ -101,3 +101,11 @@ def test_a_wandering_sensor_does_not_drown_the_others():
         score = rangead.SeriesDetector().fit(readings[:400]).report(readings).score
         wins.append(np.mean(score[620:700, None] > score[800:]))
     assert np.mean(wins) > 0.9
+
+
+def test_times_of_day_order_a_series_unless_they_start_over():
+    log = sensors(600).with_columns(pl.col("time").dt.strftime("%H:%M:%S"))
+    detector = rangead.SeriesDetector("time").fit(log)
+    assert detector.model.interval == 1
+    with pytest.raises(ValueError, match="times of day that start over"):
+        detector.report(pl.concat([log, log]))

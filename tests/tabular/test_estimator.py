@@ -242,3 +242,16 @@ def test_a_regressor_notices_targets_past_the_trained_ones(sign):
     detector = rangead.RangeAD(random_state=0).fit(rows[~odd][:2000], target[~odd][:2000])
     normal, beyond = (detector.report(own).score for own in (rows[~odd][2000:], rows[odd]))
     assert np.mean(beyond[:, None] > normal) > 0.88
+
+
+@pytest.mark.parametrize("form", ["%H:%M", "%H:%M:%S", "%I:%M %p", None])
+def test_a_time_of_day_is_read_as_one(form):
+    def table(seed):
+        placed = orders(seed=seed)["placed"]
+        clock = placed.dt.time() if form is None else placed.dt.strftime(form)
+        return pl.DataFrame({"at": clock, "price": orders(seed=seed)["price"]})
+
+    detector = rangead.RangeAD(random_state=0).fit(table(0))
+    assert not detector.left_out_ and detector.report(table(1)).is_anomaly.mean() < 0.04
+    (night,) = detector.explain(pl.DataFrame({"at": ["3:10"], "price": [150.0]}))
+    assert night.is_anomaly and night.columns[0].column == "at"

@@ -121,15 +121,17 @@ def read_steps(
 
 
 def read_moments(column: pl.Series, spelling: Spelling) -> np.ndarray:
-    moments = (
-        cells.seconds(column, spelling)
-        if _is_dated(column)
-        else cells.numbers(column, spelling.decimal)
-    )
+    dated = _is_dated(column)
+    moments = cells.seconds(column, spelling) if dated else cells.numbers(column, spelling.decimal)
     if not np.isfinite(moments).all():
         row = int(np.argmin(np.isfinite(moments)))
         raise ValueError(
             f"Row {row + 1} has {column[row]!r} in {column.name!r}, which is neither a date nor a number."
+        )
+    if dated and (moments < DAY).all() and (moments >= 0).all() and (np.diff(moments) < 0).any():
+        raise ValueError(
+            f"{column.name!r} has times of day that start over, so the order of the rows is unknown. "
+            "Use a column with the date too."
         )
     return moments
 

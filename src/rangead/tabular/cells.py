@@ -34,6 +34,7 @@ _DATE = re.compile(
     rf"|{_MONTHS}\.? \d\d?(st|nd|rd|th)?,? \d{{4}})([t ,]|$)"
 )
 _TIME = r"[t ,]+(\d{1,2}):(\d\d)(?::(\d\d(?:[.,]\d+)?))? ?(am|pm)? ?(?:z|utc|gmt)? ?(?:([+-]\d\d):?(\d\d)?)?$"
+_CLOCK = r"^([01]?\d|2[0-3]):[0-5]\d(:[0-5]\d([.,]\d+)?)? ?(am|pm)?$"
 DAY = 86_400.0
 # A spreadsheet's day numbers: that of 1970-01-01, and the range from 1995 to 2064.
 SERIAL_EPOCH, SERIAL_DAYS = 25_569, (35_000, 60_000)
@@ -123,19 +124,21 @@ def looks_like_dates(cells: pl.Series) -> bool:
     """For cells from `text`, without nulls."""
     sample = cells.head(200).to_list()
     compact = sum(bool(re.fullmatch(r"(19|20)\d\d(0[1-9]|1[0-2])[0-3]\d", cell)) for cell in sample)
-    return compact == len(sample) or sum(bool(_DATE.match(cell)) for cell in sample) >= 0.9 * len(
-        sample
-    )
+    dated = sum(bool(_DATE.match(cell) or re.match(_CLOCK, cell)) for cell in sample)
+    return compact == len(sample) or dated >= 0.9 * len(sample)
 
 
 def seconds(column: pl.Series, spelling: Spelling) -> np.ndarray:
-    """Seconds since 1970, in UTC if there is a zone; NaN if missing, infinity if no date."""
+    """Seconds since 1970, in UTC if there is a zone; NaN if missing, infinity if no date.
+
+    A time of day with no date counts from midnight.
+    """
     if column.dtype in (pl.Date, pl.Datetime):
         return column.dt.epoch("us").to_numpy() / 1e6
     quick = column.cast(pl.String).str.to_datetime("%Y-%m-%d %H:%M:%S", strict=False, cache=False)
     if quick.null_count() == column.null_count() and quick.dt.year().ge(1000).all():
         return quick.dt.epoch("us").to_numpy() / 1e6
-    cells = text(column)
+    cells = text(column).str.replace(_CLOCK, "1970-01-01 $0")
     hour, minute, second, half, zone_hour, zone_minute = cells.str.extract_groups(
         _TIME
     ).struct.unnest()

@@ -179,7 +179,8 @@ def _date_column(name: str, moments: np.ndarray, earlier: dict[str, np.ndarray])
     known = moments[np.isfinite(moments)]
     span = float(np.ptp(known)) if len(known) else 0
     # A cycle must have come round twice before any point of it can be called unusual.
-    parts = ["time"] * (span >= 2 * DAY and len(np.unique(known % DAY)) > 2)
+    undated = bool(len(known)) and known.min() >= 0 and known.max() < DAY
+    parts = ["time"] * ((undated or span >= 2 * DAY) and len(np.unique(known % DAY)) > 2)
     parts += ["weekday"] * (span >= 14 * DAY and len(np.unique(known // DAY)) >= 10)
     missing = bool(np.isnan(moments).any())
     for other, start in reversed(earlier.items()):
