@@ -3,30 +3,27 @@
 import json
 import sys
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import polars as pl
 
-from rangead.cli.guards import open_for_rows
-from rangead.cli.source import Source, note
+from rangead.cli.scorers import Scorer, open_scorer
+from rangead.cli.source import Source
 from rangead.core.drift import DriftAlarm
-from rangead.series.model import SeriesModel, Steps, read_steps, score_steps
 from rangead.tabular.model import TableModel
 from rangead.tabular.schema import category_keys, select
-from rangead.tabular.scoring import beside, score_frame, verdict_columns
+from rangead.tabular.scoring import beside
 from rangead.tabular.writing import write_table
 
 NORMAL_LABELS = ("0", "false", "normal")
 
 
-@dataclass
 class Tally:
-    expected_rate: float
-    drift: DriftAlarm | None
-    rows: int = 0
-    anomalies: int = 0
+    def __init__(self, model: TableModel, time_ordered: bool) -> None:
+        self.expected_rate = model.detector.threshold.false_alarm_rate
+        self.drift = DriftAlarm(model) if time_ordered else None
+        self.rows = self.anomalies = 0
 
     def show(self, as_json: bool) -> None:
         drift = self.drift and self.drift.drift
@@ -50,17 +47,16 @@ def score_file(
     guard: Path, source: Source, output: Path | None, time_ordered: bool, ray: bool, as_json: bool
 ) -> bool:
     """Whether anything was found."""
-    model, tally = _start(guard, source, time_ordered)
+    scorer = open_scorer(guard, source, time_ordered, ray)
+    tally = Tally(scorer.table, time_ordered)
     if ray and output:
         from rangead.integrations.ray import score_parquet
 
-        if isinstance(model, SeriesModel):
-            raise ValueError("A series is scored in time order, which --ray does not keep.")
         tally.rows, tally.anomalies = score_parquet(
-            model, source.file.path, output, source.spelling
+            scorer.table, source.file.path, output, source.spelling
         )
     else:
-        write_table(_scored(model, source, tally), output, source.file, source.spelling)
+        write_table(_scored(scorer, tally), output, source.file, source.spelling)
     tally.show(as_json)
     return bool(tally.anomalies or (tally.drift and tally.drift.drifted))
 
@@ -74,9 +70,10 @@ def report_file(
     time_ordered: bool,
     as_json: bool,
 ) -> None:
-    from rangead.report import page, sources
+    from rangead.report import page
 
-    model, tally = _start(guard, source, time_ordered)
+    scorer = open_scorer(guard, source, time_ordered)
+    tally = Tally(scorer.table, time_ordered)
     known: list[np.ndarray] = []
 
     def noting_labels(tables: Iterable[pl.DataFrame]) -> Iterator[pl.DataFrame]:
@@ -85,16 +82,7 @@ def report_file(
                 known.append(_is_anomaly(select(table, [labels])[labels], normal))
             yield table
 
-    if isinstance(model, SeriesModel):
-        (table,) = noting_labels([source.whole("Reading", _expected(model))])
-        findings = sources.series_findings(model, _steps(model, table, source))
-    else:
-        findings = sources.table_findings(
-            model,
-            noting_labels(source.batches("Scoring", _expected(model))),
-            source.spelling,
-            tally.drift,
-        )
+    findings = scorer.findings(noting_labels(scorer.frames()), tally.drift)
     odd = np.concatenate(known) if labels else None
     if odd is not None and len(np.unique(odd)) < 2:
         raise ValueError(
@@ -105,55 +93,14 @@ def report_file(
     tally.show(as_json)
 
 
-def _start(
-    guard: Path, source: Source, time_ordered: bool
-) -> tuple[TableModel | SeriesModel, Tally]:
-    model = open_for_rows(guard)
-    table = model.table if isinstance(model, SeriesModel) else model
-    if time_ordered and table is not model:
-        raise ValueError(
-            "--time-ordered tests independent rows for drift; the steps of a series are not independent."
-        )
-    source.spelling.usual_day_first = table.day_first
-    return model, Tally(
-        table.detector.threshold.false_alarm_rate, DriftAlarm(table) if time_ordered else None
-    )
-
-
-def _expected(model: TableModel | SeriesModel) -> list[str]:
-    return [
-        column.name
-        for column in (model.sensors if isinstance(model, SeriesModel) else model.columns)
-    ]
-
-
-def _scored(
-    model: TableModel | SeriesModel, source: Source, tally: Tally
-) -> Iterator[pl.DataFrame]:
-    series = isinstance(model, SeriesModel)
-    for table in (
-        [source.whole("Reading", _expected(model))]
-        if series
-        else source.batches("Scoring", _expected(model))
-    ):
-        if isinstance(model, SeriesModel):
-            report, reasons = score_steps(model, _steps(model, table, source), True)
-            verdict = verdict_columns(report, reasons.values())
-        else:
-            verdict, report = score_frame(model, table, source.spelling)
+def _scored(scorer: Scorer, tally: Tally) -> Iterator[pl.DataFrame]:
+    for frame in scorer.frames():
+        verdict, report = scorer.score(frame)
         tally.rows += len(report)
         tally.anomalies += int(report.is_anomaly.sum())
         if tally.drift:
             tally.drift.update(report)
-        yield beside(table, verdict)
-
-
-def _steps(model: SeriesModel, table: pl.DataFrame, source: Source) -> Steps:
-    notes: list[str] = []
-    steps = read_steps(table, model.time, model.sensors, source.spelling, notes)
-    for message in notes:
-        note(message)
-    return steps
+        yield beside(frame, verdict)
 
 
 def _is_anomaly(labels: pl.Series, normal: str | None) -> np.ndarray:
