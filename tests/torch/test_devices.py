@@ -1,5 +1,7 @@
 """The path that GPUs, torch.compile and torch.export take."""
 
+import shutil
+
 import pytest
 import torch
 from models import assert_same_report, cnn, hugging_face, mlp, texts
@@ -26,6 +28,14 @@ def test_compiles_into_one_graph(guarded):
     compiled = torch.compile(monitor, fullgraph=True, backend="aot_eager")
     for batch in (data(5), data(9)):
         assert_same_report(compiled(**batch)[1], monitor(**batch)[1])
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
+def test_inductor_fuses_the_same_rule():
+    monitor, x = rangead.fit(mlp(), torch.randn(500, 8)), 2 * torch.randn(9, 8)
+    x[0, 0] = torch.nan
+    with torch.no_grad():
+        assert_same_report(torch.compile(monitor, fullgraph=True)(x)[1], monitor(x)[1])
 
 
 @pytest.mark.parametrize("strict", [False, True])

@@ -21,9 +21,8 @@ class ViewExpression:
         self.centre = convert(view.centre)
         self.matrix, self.bias = convert(view.matrix), convert(view.bias)
         self.low, self.high = convert(view.low), convert(view.high)
-        if (
-            self.unit
-        ):  # all lengths in two small products, which is fewer calls than one for each run
+        # All lengths in two small products, which is fewer calls than one for each run.
+        if self.unit:
             membership = np.repeat(
                 np.eye(len(view.runs), dtype=np.float32), np.diff(view.runs)[:, 0], axis=0
             )

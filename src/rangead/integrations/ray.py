@@ -106,9 +106,8 @@ def score_parquet(
         raise ValueError(f"--ray writes a new folder, and {output} exists.")
     files = [str(path.resolve()) for path in parquet_files(source)]
     sample = pl.read_parquet(files[0], n_rows=1000)
-    verdict = score_frame(model, sample, spelling)[
-        0
-    ]  # so that a missing column fails here, plainly
+    # So that a missing column fails here, plainly.
+    verdict = score_frame(model, sample, spelling)[0]
     flags = beside(sample, verdict).columns[sample.width + verdict.columns.index("is_anomaly")]
     start()
     draft = output.resolve().with_name(f".{output.name}.{secrets.token_hex(4)}.partial")

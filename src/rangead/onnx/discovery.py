@@ -126,9 +126,8 @@ def _weighted_layers(graph: onnx.GraphProto) -> tuple[list[_Layer], dict[str, in
         ):
             continue
         source, result = node.input[0], next(filter(None, node.output))
-        if node.op_type.endswith(
-            "Integer"
-        ):  # its floats are before the quantiser and after the rescaling
+        # A quantised layer's floats are before the quantiser and after the rescaling.
+        if node.op_type.endswith("Integer"):
             if source not in producers or producers[source].op_type != "DynamicQuantizeLinear":
                 continue
             source = producers[source].input[0]

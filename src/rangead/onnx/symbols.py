@@ -49,7 +49,7 @@ class Symbol:
             return self.xp.node("MatMul", *self.xp.alike(self, other))
         products = []
         for block in np.array_split(matrix, BLOCKS, axis=1):
-            used = max(1, len(np.trim_zeros(block.any(axis=1), "b")))
+            used = 1 + int(np.nonzero(block)[0].max(initial=0))
             products.append(self.xp.node("MatMul", self[:, :used], self.xp.constant(block[:used])))
         return self.xp.concatenate(products, axis=1)
 

@@ -5,11 +5,11 @@ import io
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from datetime import date, datetime
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import polars as pl
 import pyarrow as pa
 
@@ -168,13 +168,7 @@ class TableFile:
             len(row) == width and count > 0.7 * max(filled)
             for row, count in zip(rows, filled, strict=True)
         ]
-        start = (
-            known.index(max(known))
-            if max(known)
-            else full.index(True)
-            if any(full)
-            else filled.index(max(filled))
-        )
+        start = int(np.argmax(next(own for own in (known, full, filled) if any(own))))
         self.header = rows[start]
         names = text(pl.Series(self.header, dtype=pl.String)).drop_nulls()
         numbers = names.str.replace(",", ".").cast(pl.Float64, strict=False).drop_nulls()
@@ -245,10 +239,4 @@ def _regularity(rows: list[list[str]]) -> tuple[bool, int, int]:
 def _cell_text(cell: Any) -> str:
     if isinstance(cell, float):
         return repr(cell).removesuffix(".0")
-    return (
-        cell.isoformat(" ")
-        if isinstance(cell, datetime)
-        else cell.isoformat()
-        if isinstance(cell, date)
-        else str(cell)
-    )
+    return str(cell)

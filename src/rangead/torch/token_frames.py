@@ -28,9 +28,8 @@ class TokenFrame(Frame):
                 part = value.narrow(2, 0, tap.width).clone()
             else:
                 part = channels_last(tap, value, self.rows).clone()
-            if (
-                part.shape[1] == self.lengths[index] + 1 > 1
-            ):  # no cache: the whole text was read again
+            # With no cache, the whole text was read again.
+            if part.shape[1] == self.lengths[index] + 1 > 1:
                 self.parts[index], self.lengths[index] = [], 0
             self.parts[index].append(part)
             self.lengths[index] += part.shape[1]

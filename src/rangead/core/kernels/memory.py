@@ -7,7 +7,7 @@ caller vouches that the memory is contiguous, of the right type and size, and al
 from typing import Any
 
 import numpy as np
-from numba import carray
+from numba.np.numpy_support import carray
 
 from rangead.core.kernels.intrinsics import pointer
 from rangead.core.kernels.threads import inline_kernel, kernel
