@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 from pathlib import Path
+from time import sleep
 from typing import Annotated
 
 import typer
@@ -220,4 +221,6 @@ def main() -> None:
         app()
     except (ValueError, LookupError, OSError, ModuleNotFoundError) as error:
         print(f"error: {error}", file=sys.stderr)
+        # A thread of Arrow's that is still reading ahead would abort a process that is shutting down.
+        sleep(0.1)
         sys.exit(FAILED)
