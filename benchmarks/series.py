@@ -7,6 +7,7 @@ import numpy as np
 import polars as pl
 import torch
 from numpy.lib.stride_tricks import sliding_window_view
+from scipy.signal import lfilter
 
 import rangead
 from benchmarks.audio import tcn, trained_subject
@@ -93,6 +94,24 @@ def later_false_alarms(table: pl.DataFrame) -> float:
     )
 
 
+def simulated_false_alarms(steps: int) -> list[float]:
+    """On three sensors that never change their ways, the mean over eight histories."""
+    rates = []
+    for seed in range(8):
+        noise = np.random.default_rng(seed).normal(size=(steps + 10_000, 3))
+        wave = np.sin(np.arange(len(noise)) / 7)[:, None] + 0.1 * noise
+        rates.append(
+            [
+                rangead.SeriesDetector(seed=seed)
+                .fit(own[:steps])
+                .report(own[steps:])
+                .is_anomaly.mean()
+                for own in (noise, wave, lfilter([1], [1, -0.9], noise, axis=0))
+            ]
+        )
+    return np.mean(rates, axis=0).tolist()
+
+
 def held_out_class(run: Run, name: str) -> dict[str, Row | None]:
     archive = np.load(run.data / "series" / f"{name}.npz")
     values, labels, train = (
@@ -141,6 +160,15 @@ def main(run: Run) -> None:
         for path in long
     ]
     show("False alarms at 1% on later normal steps", ["stream", "flagged"], rates)
+    simulated = {
+        steps: run.cached(("later", steps, "rangead"), simulated_false_alarms, steps)
+        for steps in (400, 1000, 3000, 10_000)[: 1 if run.quick else None]
+    }
+    show(
+        "False alarms at 1% on simulated sensors",
+        ["steps of history", "noise", "a wave", "autoregression (0.9)"],
+        [[f"{steps:,}", *own] for steps, own in simulated.items() if own],
+    )
     sets = [
         own
         for path in files(run, "series")

@@ -109,3 +109,21 @@ def test_times_of_day_order_a_series_unless_they_start_over():
     assert detector.model.interval == 1
     with pytest.raises(ValueError, match="times of day that start over"):
         detector.report(pl.concat([log, log]))
+
+
+def test_the_rate_holds_at_the_start_of_a_file(detector):
+    later = sensors(6000, seed=6)
+    starts = [detector.report(later[at : at + 48]).is_anomaly for at in range(0, 6000, 50)]
+    assert np.mean(starts) < 0.03
+    assert detector.report(changed(later[:48], 2, flow=80.0)).is_anomaly[2]
+
+
+def test_the_rate_holds_after_a_short_history():
+    rates = []
+    for seed in range(5):
+        readings = np.random.default_rng(seed).normal(size=(6000, 3))
+        readings[-1, 0] = 12
+        flagged = rangead.SeriesDetector().fit(readings[:1000]).report(readings).is_anomaly
+        assert flagged[-1]
+        rates.append(flagged[1000:].mean())
+    assert np.mean(rates) < 0.03

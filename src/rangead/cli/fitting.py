@@ -13,7 +13,7 @@ from rangead.core import archive
 from rangead.core.extras import require
 from rangead.core.settings import Settings
 from rangead.core.threshold import rows_needed
-from rangead.series.model import fit_series
+from rangead.series.fitting import fit_series
 from rangead.tabular.fitting import Recipe, fit_table, sample_size
 from rangead.tabular.schema import find_column, select
 

@@ -11,7 +11,8 @@ from rangead.core.drift import DriftAlarm
 from rangead.core.result import Report
 from rangead.report import sources
 from rangead.report.findings import Findings
-from rangead.series.model import SeriesModel, Steps, read_steps, score_steps
+from rangead.series.model import SeriesModel, score_steps
+from rangead.series.steps import Steps, read_steps
 from rangead.tabular.model import TableModel
 from rangead.tabular.scoring import score_frame, verdict_columns
 

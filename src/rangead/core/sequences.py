@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from rangead.core.result import Report
-from rangead.core.rule import CEILING, p_value
+from rangead.core.rule import CEILING
 from rangead.core.threshold import Threshold
 
 # Lengths that fewer sequences reach take the values of the last one that enough did.
@@ -72,11 +72,10 @@ def sequence_report(
     score = np.where(
         broken, np.float32(CEILING), lengths.standardise(total(tokens.score) / divisor, sizes)
     )
-    chance = p_value(len(threshold.reference), np.searchsorted(threshold.reference, score))
     token_score, token_flags = np.full(kept.shape, np.nan, np.float32), np.zeros(kept.shape, bool)
     token_score[kept], token_flags[kept] = tokens.score, tokens.is_anomaly
     shares = total(tokens.fraction) / divisor, total(tokens.layer_fraction) / divisor[:, None]
     return TokenReport(
-        score, chance.astype(np.float32), score > threshold.cut, total(tokens.count).astype(np.int64),
+        score, threshold.p_values(score), score > threshold.cut, total(tokens.count).astype(np.int64),
         shares[0].astype(np.float32), shares[1].astype(np.float32), token_score, token_flags,
     )  # fmt: skip

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from rangead.core.rule import p_value
 from rangead.core.settings import Settings
 
 DEFAULT_RATE = 0.01
@@ -26,6 +27,10 @@ class Threshold:
     @property
     def false_alarm_rate(self) -> float:
         return (1 + int((self.reference > self.cut).sum())) / (1 + len(self.reference))
+
+    def p_values(self, scores: np.ndarray) -> np.ndarray:
+        below = np.searchsorted(self.reference, scores)
+        return np.asarray(p_value(len(self.reference), below), np.float32)
 
 
 def rows_needed(settings: Settings) -> int:

@@ -13,7 +13,8 @@ from rangead.core.explanation import Explanation
 from rangead.report.charts import timeline
 from rangead.report.findings import TOP, Case, Findings
 from rangead.report.pictures import with_heat
-from rangead.series.model import SeriesModel, Steps, score_steps
+from rangead.series.model import SeriesModel, score_steps
+from rangead.series.steps import Steps
 from rangead.tabular.cells import Spelling
 from rangead.tabular.model import TableModel
 from rangead.tabular.reasons import reasons_for

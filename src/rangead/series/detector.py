@@ -14,7 +14,9 @@ from rangead.core.files import PathLike
 from rangead.core.result import Report
 from rangead.core.settings import Settings
 from rangead.series.filters import WINDOW
-from rangead.series.model import SeriesModel, fit_series, read_steps, score_steps
+from rangead.series.fitting import fit_series
+from rangead.series.model import SeriesModel, score_steps
+from rangead.series.steps import Steps, read_steps
 from rangead.tabular.cells import Spelling
 from rangead.tabular.fitting import Recipe
 from rangead.tabular.frames import is_frame, to_frame
@@ -102,9 +104,7 @@ class SeriesDetector:
             )
         self._moments = np.append(self._moments[-WINDOW:], moment)
         self._readings = np.vstack([self._readings[-WINDOW:], readings])
-        return self.model.judge(
-            self.model.raw(self._moments, self._readings, len(self._moments) - 1)
-        )
+        return self.model.judge(self._moments, self._readings, len(self._moments) - 1)[0]
 
     def reset(self) -> None:
         """Forget the samples given to `update`."""
@@ -130,7 +130,7 @@ class SeriesDetector:
     def __str__(self) -> str:
         return str(self._model or "SeriesDetector, not fitted")
 
-    def steps(self, series: Any, notes: list[str]) -> Any:
+    def steps(self, series: Any, notes: list[str]) -> Steps:
         """The series as the guard reads it: sorted moments and readings."""
         model = self.model
         table = _table(series, [sensor.name for sensor in model.sensors])

@@ -10,7 +10,7 @@ MEAN_SPANS = (8, 32, 96)
 NOISE_SPANS = (24, 96)
 # A sensor whose readings correlate with time more than this is trending.
 TREND = 0.97
-WANDER_BLOCKS = 4
+WANDER_BLOCKS, BLUR, MOST_BLUR = 4, 4, 1.5
 WINDOW = max(MEAN_SPANS + NOISE_SPANS) + 1
 SUFFIXES = (
     "",
@@ -74,12 +74,15 @@ def add_wander(outputs: np.ndarray, random: np.random.Generator) -> np.ndarray:
     wander, spread = blocks.std(axis=0).filled(0), steps.std(axis=0).filled(0) + 1e-30
     doubt = np.sqrt(outputs.shape[1] * WINDOW / len(outputs))
     levels, noises = [0, *range(2, 2 + len(MEAN_SPANS))], list(range(-len(NOISE_SPANS), 0))
-    shifts = np.zeros(steps.shape)
+    # Each slow filter is also blurred on its own, since its few values correlate by chance.
+    spans = np.array([0, 0, *MEAN_SPANS, *NOISE_SPANS])
+    blur = np.minimum(MOST_BLUR, BLUR * spans * np.sqrt(steps.shape[1]) / len(steps))
+    shifts = blur * spread * random.standard_normal(steps.shape)
     # Noise comes in bursts, which are no wander, so only a very short history gets its full shift.
     for filters, whole, gain in ((levels, 0, doubt), (noises, -1, min(doubt, doubt**2 / 4))):
         slow = wander[:, filters[0]]
         size = gain * slow * np.minimum(1, slow / spread[:, whole]) ** 3
-        shifts[:, :, filters] = (size * random.standard_normal(steps.shape[:2]))[:, :, None]
+        shifts[:, :, filters] += (size * random.standard_normal(steps.shape[:2]))[:, :, None]
     return outputs + shifts.reshape(outputs.shape)
 
 
