@@ -11,8 +11,10 @@ def detector():
     return rangead.SeriesDetector("time").fit(sensors(4000))
 
 
-def test_false_alarms_on_later_data(detector):
-    assert detector.report(sensors(8000, seed=1)).is_anomaly.mean() < 0.04
+def test_false_alarms_on_later_data():
+    """The rate is a mean over histories; that of a single one is often four times as high or low."""
+    fits = [rangead.SeriesDetector("time").fit(sensors(4000, seed)) for seed in range(6)]
+    assert np.mean([own.report(sensors(8000, seed=9)).is_anomaly for own in fits]) < 0.025
 
 
 def test_a_broken_relation_and_a_stuck_sensor_are_found(detector):
