@@ -13,8 +13,14 @@ def detector():
 
 def test_false_alarms_on_later_data():
     """The rate is a mean over histories; that of a single one is often four times as high or low."""
-    fits = [rangead.SeriesDetector("time").fit(sensors(4000, seed)) for seed in range(6)]
-    assert np.mean([own.report(sensors(8000, seed=9)).is_anomaly for own in fits]) < 0.025
+    rates = [
+        rangead.SeriesDetector("time")
+        .fit(sensors(4000, seed))
+        .report(sensors(8000, 10 + seed))
+        .is_anomaly
+        for seed in range(6)
+    ]
+    assert np.mean(rates) < 0.025
 
 
 def test_a_broken_relation_and_a_stuck_sensor_are_found(detector):

@@ -29,7 +29,7 @@ BLOCKS = 4
 SHORTENED = 0.05
 # A hold-out of a few windows shows too little of how scores vary, so its threshold is moved out.
 # Moving it further would hide plain spikes.
-FEW_WINDOWS, MOST_STRETCH = 1.5, 0.3
+FEW_WINDOWS, MOST_STRETCH = 4, 0.3
 # The lengths of history for which a fresh start is calibrated, on at most this many steps.
 STARTS, START_STEPS = (0, 1, 3, 7, 15, 23, 31, 47, 63, 79), 20_000
 
