@@ -118,7 +118,9 @@ def overhead(run: Run, name: str) -> list[list]:
                 "attention_mask": np.ones((size, 32), int),
             }
         own, *guarded = medians(
-            *(partial(session.run, None, feed) for session in sessions), seconds=8, least=5
+            *(partial(session.run, None, feed) for session in sessions),
+            seconds=2 if run.quick else 50,
+            least=5,
         )
         rows.append([name, size, duration(own), *(over(each, own) for each in guarded)])
     return rows

@@ -47,11 +47,11 @@ MODELS: dict[
         partial(mlp, 50, 1000, 1000, 10),
         lambda rows: torch.randn(rows, 50),
         (1, 256, 4096),
-        5,
+        12,
     ),
-    "ResNet-18": (partial(pretrained, "ResNet-18"), pictures, (1, 32), 15),
-    "Swin-T": (partial(pretrained, "Swin-T"), pictures, (1, 32), 20),
-    "DistilBERT, 32 tokens": (partial(pretrained, "DistilBERT"), token_ids, (1, 32), 15),
+    "ResNet-18": (partial(pretrained, "ResNet-18"), pictures, (1, 32), 60),
+    "Swin-T": (partial(pretrained, "Swin-T"), pictures, (1, 32), 100),
+    "DistilBERT, 32 tokens": (partial(pretrained, "DistilBERT"), token_ids, (1, 32), 45),
     "MLP 37-333-777, bfloat16": (
         lambda: mlp(37, 333, 777, 3).bfloat16(),
         lambda rows: torch.randn(rows, 37).bfloat16(),
@@ -62,14 +62,14 @@ MODELS: dict[
         lambda: timm.create_model("mobilenetv3_large_100").to(memory_format=torch.channels_last),
         lambda rows: pictures(rows).to(memory_format=torch.channels_last),
         (1, 10),
-        4,
+        10,
     ),
-    "ViT-Ti": (partial(timm.create_model, "vit_tiny_patch16_224"), pictures, (1, 10), 4),
+    "ViT-Ti": (partial(timm.create_model, "vit_tiny_patch16_224"), pictures, (1, 10), 10),
     "LSTM 256, 100 steps": (
         partial(nn.LSTM, 19, 256, 2, batch_first=True),
         lambda rows: torch.randn(rows, 100, 19),
         (1, 10, 100),
-        2,
+        5,
     ),
 }
 
@@ -164,13 +164,14 @@ def generation(run: Run) -> Table:
         rangead.fit_tokens(twin(model), [{"input_ids": token_ids(100, 24), "logits_to_keep": 1}]),
         [],
     )
-    for size, tokens in ((1, 30), (8, 30))[: 1 if run.quick else None]:
+    for size, tokens in ((1, 10), (1, 100), (10, 10))[: 1 if run.quick else None]:
         prompt, options = (
             token_ids(size, 16),
             {"max_new_tokens": tokens, "min_new_tokens": tokens, "pad_token_id": 0},
         )
         plain, guarded = medians(
-            *(partial(own.generate, prompt, **options) for own in (model, monitor)), seconds=12
+            *(partial(own.generate, prompt, **options) for own in (model, monitor)),
+            seconds=2 if run.quick else 60,
         )
         rows.append([size, tokens, duration(plain), over(guarded, plain)])
     return rows

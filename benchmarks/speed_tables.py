@@ -181,6 +181,30 @@ def commands(run: Run) -> Table:
                 "-o",
                 folder / "other",
             )
+    for size in (usual // 10, usual):
+        log, series = folder / f"log {size}.csv", folder / "series"
+        pl.DataFrame(numbers(size, 7).round(4)).with_row_index("time").write_csv(log)
+        add(
+            f"`rangead fit --time`, {size:,} steps",
+            "-m",
+            "rangead",
+            "fit",
+            log,
+            "--time",
+            "time",
+            "-o",
+            series,
+        )
+        add(
+            f"`rangead score`, {size:,} steps",
+            "-m",
+            "rangead",
+            "score",
+            series,
+            log,
+            "-o",
+            folder / "out.csv",
+        )
     for name in ("IForest", "KNN", "AutoEncoder"):
         joblib.dump(pyod_detector(name, 10, 0).fit(pl.read_csv(normal).to_numpy()), folder / "peer")
         data = folder / f"{usual}.csv"
@@ -227,11 +251,21 @@ def scaling(run: Run) -> Table:
         "`Monitor.explain`, MLP": (monitor.explain, lambda rows: torch.randn(rows, 37), 100),
         "`OnnxMonitor.score`, MLP": (graph.score, partial(numbers, columns=37), 10_000),
         "`RangeAD.report`, pandas with categories": (table.report, frame, 10_000),
+        "`RangeAD.fit`, the same": (
+            rangead.RangeAD().fit,
+            lambda rows: frame(max(rows, 100)),
+            5000,
+        ),
         "`RangeAD.explain`": (table.explain, frame, 100),
         "`write_report`": (
             partial(rangead.write_report, folder / "page.html", table),
             frame,
             10_000,
+        ),
+        "`SeriesDetector.fit`, 7 sensors": (
+            rangead.SeriesDetector().fit,
+            lambda rows: numbers(max(rows, 100), 7),
+            5000,
         ),
         "`SeriesDetector.report`, 7 sensors": (series.report, partial(numbers, columns=7), 10_000),
         "`SeriesDetector.update`": (by_sample, partial(numbers, columns=7), 100),

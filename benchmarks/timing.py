@@ -64,13 +64,8 @@ def twin(model: nn.Module) -> nn.Module:
 
 
 def duration(seconds: float) -> str:
-    return (
-        f"{seconds:.3g} s"
-        if seconds >= 1
-        else f"{1e3 * seconds:.3g} ms"
-        if seconds >= 1e-3
-        else f"{1e6 * seconds:.3g} µs"
-    )
+    size, unit = next(own for own in ((1, "s"), (1e-3, "ms"), (0, "µs")) if seconds >= own[0])
+    return f"{seconds / (size or 1e-6):.3g} {unit}"
 
 
 def over(guarded: float, plain: float) -> str:

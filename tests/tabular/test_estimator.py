@@ -1,4 +1,5 @@
 import pickle
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -255,3 +256,12 @@ def test_a_time_of_day_is_read_as_one(form):
     assert not detector.left_out_ and detector.report(table(1)).is_anomaly.mean() < 0.04
     (night,) = detector.explain(pl.DataFrame({"at": ["3:10"], "price": [150.0]}))
     assert night.is_anomaly and night.columns[0].column == "at"
+
+
+def test_a_network_that_would_score_every_row_alike_is_an_error():
+    rows = np.random.default_rng(0).normal(size=(200, 3))
+    with warnings.catch_warnings(action="ignore"):
+        network = MLPClassifier((4,), max_iter=1).fit(rows, rows[:, 0] > 0)
+    network.coefs_[0][:] = 0
+    with pytest.raises(ValueError, match="all scores would be equal"):
+        rangead.RangeAD(method="paper", network=network).fit(rows)

@@ -1,5 +1,9 @@
 """Any model, unmodified."""
 
+import copy
+import dataclasses
+import pickle
+
 import numpy as np
 import pytest
 import timm
@@ -234,3 +238,11 @@ def test_single_inputs_in_a_list_are_explained():
         rangead.fit(cnn(), list(torch.randn(9, 3, 6, 6)))
     with pytest.raises(TypeError, match="tokenised"):
         rangead.fit(cnn(), ["some", "text"])
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda own: pickle.loads(pickle.dumps(own))])
+def test_a_report_copies_whole_before_any_field_is_read(duplicate, method):
+    monitor, x = rangead.fit(mlp(), torch.randn(200, 8), method=method), 2 * torch.randn(5, 8)
+    expected = dataclasses.asdict(monitor(x)[1])
+    torch.testing.assert_close(dataclasses.asdict(duplicate(monitor(x)[1])), expected)
+    assert [own.dtype for own in expected.values()][2:4] == [torch.bool, torch.int64]

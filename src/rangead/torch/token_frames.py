@@ -24,8 +24,8 @@ class TokenFrame(Frame):
     def see(self, slot: int, args: tuple[Any, ...], output: Any) -> None:
         for index, tap in self.wiring.routes[slot]:
             value = args[0] if tap.at_input else dense(output)[0]
-            if value.ndim == 3 and not tap.batch_axis and tap.channel_axis == 2:
-                part = value.narrow(2, 0, tap.width).clone()
+            if (tap.batch_axis, tap.channel_axis, value.shape[2:]) == (0, 2, (tap.width,)):
+                part = value.clone()
             else:
                 part = channels_last(tap, value, self.rows).clone()
             # With no cache, the whole text was read again.
