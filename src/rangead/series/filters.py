@@ -63,27 +63,30 @@ def learn_filters(readings: np.ndarray, steps: np.ndarray) -> Filters:
     return Filters(abs(values - before).mean(axis=0).filled(0), abs(correlation.filled(0)) > TREND)
 
 
-def add_wander(outputs: np.ndarray, random: np.random.Generator) -> np.ndarray:
-    """Training steps in time order, each with its sensors' levels and noise shifted at random.
+def add_wander(
+    raw: np.ndarray, steps: np.ndarray, sensors: int, random: np.random.Generator
+) -> None:
+    """Shift the filters' outputs at random, in place, for these training steps in time order.
 
     A short history holds few independent windows, so a level that wandered during it will go on
     to values that it never had. Shifts grow with that wander, and fade as the history grows.
     """
-    steps = np.ma.masked_invalid(outputs.reshape(len(outputs), -1, len(SUFFIXES)))
-    blocks = np.ma.stack([own.mean(axis=0) for own in np.array_split(steps, WANDER_BLOCKS)])
-    wander, spread = blocks.std(axis=0).filled(0), steps.std(axis=0).filled(0) + 1e-30
-    doubt = np.sqrt(outputs.shape[1] * WINDOW / len(outputs))
+    size, spans = len(SUFFIXES), np.array([0, 0, *MEAN_SPANS, *NOISE_SPANS])
     levels, noises = [0, *range(2, 2 + len(MEAN_SPANS))], list(range(-len(NOISE_SPANS), 0))
+    doubt = np.sqrt(sensors * size * WINDOW / len(steps))
     # Each slow filter is also blurred on its own, since its few values correlate by chance.
-    spans = np.array([0, 0, *MEAN_SPANS, *NOISE_SPANS])
-    blur = np.minimum(MOST_BLUR, BLUR * spans * np.sqrt(steps.shape[1]) / len(steps))
-    shifts = blur * spread * random.standard_normal(steps.shape)
-    # Noise comes in bursts, which are no wander, so only a very short history gets its full shift.
-    for filters, whole, gain in ((levels, 0, doubt), (noises, -1, min(doubt, doubt**2 / 4))):
-        slow = wander[:, filters[0]]
-        size = gain * slow * np.minimum(1, slow / spread[:, whole]) ** 3
-        shifts[:, :, filters] += (size * random.standard_normal(steps.shape[:2]))[:, :, None]
-    return outputs + shifts.reshape(outputs.shape)
+    blur = np.minimum(MOST_BLUR, BLUR * spans * np.sqrt(sensors) / len(steps))
+    for start in range(0, sensors * size, size):
+        own = np.ma.masked_invalid(raw[steps, start : start + size], copy=False)
+        blocks = np.ma.stack([block.mean(axis=0) for block in np.array_split(own, WANDER_BLOCKS)])
+        wander, spread = blocks.std(axis=0).filled(0), own.std(axis=0).filled(0) + 1e-30
+        shifts = blur * spread * random.standard_normal(own.shape)
+        # Noise comes in bursts, which are no wander, so only a very short history gets its full shift.
+        for filters, whole, gain in ((levels, 0, doubt), (noises, -1, min(doubt, doubt**2 / 4))):
+            slow = wander[filters[0]]
+            reach = gain * slow * min(1, slow / spread[whole]) ** 3
+            shifts[:, filters] += reach * random.standard_normal((len(steps), 1))
+        raw[steps, start : start + size] += shifts
 
 
 def history_lengths(restarts: np.ndarray) -> np.ndarray:

@@ -91,8 +91,9 @@ def fit_series(
         history[shortened], np.geomspace(1, WINDOW, len(shortened)).astype(int) - 1
     )
     raw = raw_steps(moments, readings, history, filters, derived[-1], 0)
-    shifted = np.sort(training), slice(len(sensors) * len(SUFFIXES))
-    raw[shifted] = add_wander(raw[shifted], np.random.default_rng([recipe.settings.seed, 3]))
+    add_wander(
+        raw, np.sort(training), len(sensors), np.random.default_rng([recipe.settings.seed, 3])
+    )
 
     def forecast(rows: np.ndarray) -> Lesson:
         following = np.ma.masked_invalid(readings[np.minimum(rows + 1, len(readings) - 1)])
