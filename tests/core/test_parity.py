@@ -10,6 +10,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import rangead
 from rangead.core.expression import Expression
 from rangead.core.fitting import fit_detector, new_state
 from rangead.core.kernels.pool import pool
@@ -131,3 +132,14 @@ def test_pooling_in_any_layout(rows, outer, channels, inner, masked):
             assert features[row, width + channel] == pytest.approx(kept.mean(), abs=1e-5)
         else:
             assert np.isnan(features[row, channel])
+
+
+@settings(max_examples=25, derandomize=True, deadline=None)
+@given(st.integers(1, 400), st.integers(1, 1500))
+def test_counting_in_place_agrees_with_the_expression(rows, width):
+    monitor = rangead.fit(torch.nn.Identity().eval(), torch.randn(50, width), method="paper")
+    values = torch.randn(rows, width)
+    values.view(-1)[torch.randint(values.numel(), (2,))] = torch.tensor([torch.nan, torch.inf])
+    report, expected = monitor(values)[1].numpy(), by_torch(monitor.detector, values.numpy())
+    for name, own in vars(expected).items():
+        np.testing.assert_allclose(getattr(report, name), own, rtol=1e-6)

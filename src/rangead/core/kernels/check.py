@@ -1,13 +1,13 @@
 """The range check: Eq. 1 for one layer."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from rangead.core.kernels.memory import floats, report_fields
 from rangead.core.kernels.threads import (
     counting_kernel,
-    kernel,
     parallel_kernel,
     prange,
     run,
@@ -39,27 +39,38 @@ def check(
 
 
 @counting_kernel
-def count_outside(values: np.ndarray, low: np.ndarray, high: np.ndarray) -> tuple[float, bool]:
-    """The count, and whether all values were finite."""
+def _outside(value: float, low: float, high: float) -> Any:
     # A float32 count keeps eight lanes to a vector, and is exact up to 16 million.
-    count, total = np.float32(0), np.float32(0)
+    return np.float32(0) if inside(value, low, high) else np.float32(1)
+
+
+@counting_kernel
+def count_outside(values: np.ndarray, low: np.ndarray, high: np.ndarray) -> tuple[Any, Any]:
+    """The count, and whether all values were finite."""
+    count = total = np.float32(0)
     for i in range(len(low)):
-        count += np.float32(0) if inside(values[i], low[i], high[i]) else np.float32(1)
-        total += values[i]
-    return count, abs(total) < np.inf  # type: ignore[return-value]
+        count, total = count + _outside(values[i], low[i], high[i]), total + values[i]
+    return count, abs(total) < np.inf
 
 
-@kernel
+@counting_kernel
 def _check(part: int, parts: int, *arguments: int) -> None:
+    """Two distant rows at a time: memory serves two streams faster than one."""
     source, rows, channels, borders, width, report, layer, layers = arguments
     values, ends = floats(source, (rows, channels)), floats(borders, (2, width))
     _, _, broken, _, _, outside = report_fields(report, rows, layers)
     start, stop = share(rows, part, parts)
-    low, high = ends[0], ends[1]
-    for row in range(start, stop):
-        outside[row, layer], finite = count_outside(values[row], low, high)
-        if not finite:
-            broken[row] = True
+    low, high, half = ends[0], ends[1], (stop - start) // 2
+    for row in range(start, stop - half):
+        first, second = values[row], values[row + half]
+        count = other_count = total = other_total = np.float32(0)
+        for i in range(width):
+            count += _outside(first[i], low[i], high[i])
+            other_count += _outside(second[i], low[i], high[i])
+            total, other_total = total + first[i], other_total + second[i]
+        outside[row, layer], outside[row + half, layer] = count, other_count
+        broken[row] |= not abs(total) < np.inf
+        broken[row + half] |= not abs(other_total) < np.inf
 
 
 @parallel_kernel
