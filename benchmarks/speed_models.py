@@ -15,6 +15,7 @@ from benchmarks import images, language, text
 from benchmarks.harness import Run
 from benchmarks.timing import duration, medians, once, over, twin
 from rangead.core.kernels.check import check
+from rangead.core.kernels.memory import FLOAT32
 from rangead.core.result import report_buffer
 
 Table = list[list]
@@ -58,6 +59,7 @@ MODELS: dict[
         (1, 100, 1000),
         1.5,
     ),
+    "DistilBERT, bfloat16": (lambda: pretrained("DistilBERT").bfloat16(), token_ids, (1, 32), 20),
     "MobileNetV3, channels-last": (
         lambda: timm.create_model("mobilenetv3_large_100").to(memory_format=torch.channels_last),
         lambda rows: pictures(rows).to(memory_format=torch.channels_last),
@@ -106,7 +108,7 @@ def range_check(_: Run) -> Table:
     for size in (256, 1024, 8192):
         values, report = torch.randn(size, 2000), report_buffer(size, 1)
         kernel = partial(
-            check, values.data_ptr(), size, 2000, borders.ctypes.data, 2000,
+            check, FLOAT32, values.data_ptr(), size, 2000, borders.ctypes.data, 2000,
             report.buffer_info()[0], 0, 1, torch.get_num_threads,
         )  # fmt: skip
         calls = (

@@ -64,7 +64,9 @@ def twin(model: nn.Module) -> nn.Module:
 
 
 def duration(seconds: float) -> str:
-    size, unit = next(own for own in ((1, "s"), (1e-3, "ms"), (0, "µs")) if seconds >= own[0])
+    size, unit = next(
+        own for own in ((1, "s"), (1e-3, "ms"), (0, "µs")) if seconds >= 0.9995 * own[0]
+    )
     return f"{seconds / (size or 1e-6):.3g} {unit}"
 
 

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 import rangead
 from rangead.core.expression import Expression
 from rangead.core.fitting import fit_detector, new_state
+from rangead.core.kernels.memory import BFLOAT16, FLOAT32
 from rangead.core.kernels.pool import pool
 from rangead.core.result import Report
 from rangead.core.settings import Settings
@@ -114,17 +115,20 @@ def test_backends_agree_with_the_oracle(backend, shapes, method, count, outputs)
     )
 
 
+@pytest.mark.parametrize(("dtype", "kind"), [(torch.float32, FLOAT32), (torch.bfloat16, BFLOAT16)])
 @settings(max_examples=60, derandomize=True, deadline=None)
 @given(st.integers(1, 9), st.integers(1, 70), st.integers(1, 70), st.integers(1, 70), st.booleans())
-def test_pooling_in_any_layout(rows, outer, channels, inner, masked):
+def test_pooling_in_any_layout(dtype, kind, rows, outer, channels, inner, masked):
     random = np.random.default_rng(outer)
     values = random.normal(size=(rows, outer, channels, 1 if masked else inner)).astype(np.float32)
     values.reshape(-1)[random.integers(values.size, size=3)] = [np.nan, np.inf, -np.inf]
+    stored = torch.from_numpy(values).to(dtype)
+    values = stored.float().numpy()
     mask = random.random((rows, outer)) < 0.7 if masked else np.ones((rows, outer), bool)
     mask[:, 0], width = True, (channels + 1) // 2
     features = np.zeros((rows, 2 * width), np.float32)
     kept, columns = masked * mask.ctypes.data, (2 * width, width, 0, width)
-    pool(values.ctypes.data, values.shape, kept, features.ctypes.data, columns, lambda: 2)
+    pool(kind, stored.data_ptr(), values.shape, kept, features.ctypes.data, columns, lambda: 2)
     for row, channel in np.ndindex(rows, width):
         kept = values[row, mask[row], channel]
         if np.isfinite(kept).all():
@@ -134,12 +138,15 @@ def test_pooling_in_any_layout(rows, outer, channels, inner, masked):
             assert np.isnan(features[row, channel])
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @settings(max_examples=25, derandomize=True, deadline=None)
 @given(st.integers(1, 400), st.integers(1, 1500))
-def test_counting_in_place_agrees_with_the_expression(rows, width):
+def test_counting_in_place_agrees_with_the_expression(dtype, rows, width):
     monitor = rangead.fit(torch.nn.Identity().eval(), torch.randn(50, width), method="paper")
     values = torch.randn(rows, width)
     values.view(-1)[torch.randint(values.numel(), (2,))] = torch.tensor([torch.nan, torch.inf])
-    report, expected = monitor(values)[1].numpy(), by_torch(monitor.detector, values.numpy())
+    values = values.to(dtype)
+    report = monitor(values)[1].numpy()
+    expected = by_torch(monitor.detector, values.float().numpy())
     for name, own in vars(expected).items():
         np.testing.assert_allclose(getattr(report, name), own, rtol=1e-6)

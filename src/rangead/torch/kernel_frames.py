@@ -6,12 +6,14 @@ from torch import Tensor, float32, from_numpy, get_num_threads, nn
 
 from rangead.core.kernels.check import check
 from rangead.core.kernels.judge import Packed
-from rangead.core.kernels.memory import address_of
+from rangead.core.kernels.memory import BFLOAT16, FLOAT32, address_of
 from rangead.core.kernels.pool import pool
 from rangead.core.result import Report, report_buffer
 from rangead.torch.batches import Batch, first_tensor
 from rangead.torch.frames import TapFrame, TensorFrame, Wiring, moved
 from rangead.torch.plan import TorchTap
+
+_KINDS: dict[torch.dtype, np.generic] = {float32: FLOAT32, torch.bfloat16: BFLOAT16}
 
 
 class PoolingFrame(TapFrame):
@@ -34,9 +36,8 @@ class PoolingFrame(TapFrame):
         if mask is not None:
             mask = mask.cpu().expand(rows, positions).contiguous()
             kept = mask.data_ptr()
-        pool(
-            value.data_ptr(), shape, kept, self.address, self.wiring.columns[index], get_num_threads
-        )
+        kind, columns = _KINDS[value.dtype], self.wiring.columns[index]
+        pool(kind, value.data_ptr(), shape, kept, self.address, columns, get_num_threads)
 
     def report(self, packed: Packed) -> Report:
         return packed.judge(self.features, get_num_threads, from_numpy)
@@ -57,8 +58,8 @@ class CountingFrame(TapFrame):
                 f"{tap.name} gave shape {tuple(value.shape)}, with positions that it had not at fit."
             )
         check(
-            value.data_ptr(), self.rows, tap.channels, packed.borders[index], tap.width,
-            self.address, index, packed.layers, get_num_threads,
+            _KINDS[value.dtype], value.data_ptr(), self.rows, tap.channels, packed.borders[index],
+            tap.width, self.address, index, packed.layers, get_num_threads,
         )  # fmt: skip
 
     def report(self, packed: Packed) -> Report:
@@ -67,8 +68,8 @@ class CountingFrame(TapFrame):
 
 
 def _readable(value: Tensor) -> Tensor:
-    """Plain, contiguous float32 in this process's memory: all that a kernel assumes of an address."""
-    if type(value) is Tensor and value.dtype is float32 and value.is_cpu and value.is_contiguous():
+    """Plain, contiguous, of a known kind and in this process's memory, as a kernel assumes."""
+    if type(value) is Tensor and value.dtype in _KINDS and value.is_cpu and value.is_contiguous():
         return value
     return torch.empty(value.shape, dtype=float32, device="cpu").copy_(value.detach())
 

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from rangead.core.kernels.memory import floats, report_fields
+from rangead.core.kernels.intrinsics import number
+from rangead.core.kernels.memory import activations, floats, report_fields
 from rangead.core.kernels.threads import (
     counting_kernel,
     parallel_kernel,
@@ -17,6 +18,7 @@ from rangead.core.rule import inside
 
 
 def check(
+    kind: np.generic,
     values: int,
     rows: int,
     channels: int,
@@ -34,7 +36,7 @@ def check(
     """
     run(
         _check, _check_parallel, rows * width, threads,
-        values, rows, channels, borders, width, report, layer, layers,
+        kind, values, rows, channels, borders, width, report, layer, layers,
     )  # fmt: skip
 
 
@@ -54,10 +56,10 @@ def count_outside(values: np.ndarray, low: np.ndarray, high: np.ndarray) -> tupl
 
 
 @counting_kernel
-def _check(part: int, parts: int, *arguments: int) -> None:
+def _check(part: int, parts: int, kind: Any, *arguments: int) -> None:
     """Two distant rows at a time: memory serves two streams faster than one."""
     source, rows, channels, borders, width, report, layer, layers = arguments
-    values, ends = floats(source, (rows, channels)), floats(borders, (2, width))
+    values, ends = activations(source, (rows, channels), kind), floats(borders, (2, width))
     _, _, broken, _, _, outside = report_fields(report, rows, layers)
     start, stop = share(rows, part, parts)
     low, high, half = ends[0], ends[1], (stop - start) // 2
@@ -65,15 +67,16 @@ def _check(part: int, parts: int, *arguments: int) -> None:
         first, second = values[row], values[row + half]
         count = other_count = total = other_total = np.float32(0)
         for i in range(width):
-            count += _outside(first[i], low[i], high[i])
-            other_count += _outside(second[i], low[i], high[i])
-            total, other_total = total + first[i], other_total + second[i]
+            value, other = number(first[i]), number(second[i])
+            count += _outside(value, low[i], high[i])
+            other_count += _outside(other, low[i], high[i])
+            total, other_total = total + value, other_total + other
         outside[row, layer], outside[row + half, layer] = count, other_count
         broken[row] |= not abs(total) < np.inf
         broken[row + half] |= not abs(other_total) < np.inf
 
 
 @parallel_kernel
-def _check_parallel(parts: int, *arguments: int) -> None:
+def _check_parallel(parts: int, kind: Any, *arguments: int) -> None:
     for part in prange(parts):
-        _check(np.intp(part), parts, *arguments)
+        _check(np.intp(part), parts, kind, *arguments)

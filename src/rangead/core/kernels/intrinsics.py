@@ -15,9 +15,18 @@ from numba.extending import intrinsic
 TILE_ROWS, LANES = 6, 16
 # A single row takes this many panels at once instead, to have as many sums under way.
 STRIP_PANELS = 4
-_VECTOR = ir.VectorType(ir.FloatType(), LANES)
-_LANE = ir.IntType(32)
+_FLOAT, _LANE = ir.FloatType(), ir.IntType(32)
+_VECTOR = ir.VectorType(_FLOAT, LANES)
 _LANE_NUMBERS = ir.VectorType(_LANE, LANES)
+
+
+def _widen(builder: Any, stored: Any) -> Any:
+    """A number or vector as float32. A bfloat16, held in 16 bits, is a float32's upper half."""
+    vector = isinstance(stored.type, ir.VectorType)
+    whole, real = (_LANE_NUMBERS, _VECTOR) if vector else (_LANE, _FLOAT)
+    if stored.type == real:
+        return stored
+    return builder.bitcast(builder.shl(builder.zext(stored, whole), whole(16)), real)
 
 
 class _Code:
@@ -37,10 +46,13 @@ class _Code:
         )
 
     def vector_address(self, argument: int, *index: Any) -> Any:
-        return self.builder.bitcast(self.address(argument, *index), _VECTOR.as_pointer())
+        vector = ir.VectorType(self.context.get_data_type(self.types[argument].dtype), LANES)
+        return self.builder.bitcast(self.address(argument, *index), vector.as_pointer())
 
     def load(self, argument: int, *index: Any) -> Any:
-        return self.builder.load(self.vector_address(argument, *index), align=4)
+        size = self.types[argument].dtype.bitwidth // 8
+        stored = self.builder.load(self.vector_address(argument, *index), align=size)
+        return _widen(self.builder, stored)
 
     def broadcast(self, number: Any) -> Any:
         single = self.builder.insert_element(
@@ -100,10 +112,10 @@ def _multiplier(height: int, breadth: int) -> Any:
             row, panel = cgutils.unpack_tuple(builder, args[1])
             first, last = cgutils.unpack_tuple(builder, args[3])
             three = ir.FunctionType(_VECTOR, [_VECTOR] * 3)
-            name, number = f"llvm.fmuladd.v{LANES}f32", row.type
+            name, index = f"llvm.fmuladd.v{LANES}f32", row.type
             fused = cgutils.get_or_insert_function(builder.module, three, name)
-            lines = [builder.add(row, number(offset)) for offset in range(height)]
-            strip = [builder.add(panel, number(offset)) for offset in range(breadth)]
+            lines = [builder.add(row, index(offset)) for offset in range(height)]
+            strip = [builder.add(panel, index(offset)) for offset in range(breadth)]
             sums = [
                 (line, own, cgutils.alloca_once_value(builder, _VECTOR(None)))
                 for line in lines
@@ -112,10 +124,10 @@ def _multiplier(height: int, breadth: int) -> Any:
             with cgutils.for_range(builder, last, start=first) as loop:
                 for line, own, total in sums:
                     value = code.broadcast(builder.load(code.address(0, line, loop.index)))
-                    weights = code.load(2, own, loop.index, number(0))
+                    weights = code.load(2, own, loop.index, index(0))
                     builder.store(builder.call(fused, [value, weights, builder.load(total)]), total)
             for line, own, total in sums:
-                target = code.vector_address(4, line, builder.mul(own, number(LANES)))
+                target = code.vector_address(4, line, builder.mul(own, index(LANES)))
                 builder.store(builder.load(total), target, align=4)
             return context.get_dummy_value()
 
@@ -133,7 +145,18 @@ def _pointer(_: Any, address: Any) -> Any:
     return types.voidptr(address), generate
 
 
+@intrinsic
+def _number(_: Any, stored: Any) -> Any:
+    """One element of an activation, as float32."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _widen(builder, args[0])
+
+    return (types.float32(stored), generate) if stored in (types.float32, types.uint16) else None
+
+
 # Callers leave out the typing context, which type checkers cannot know.
 peak_and_total: Any = _peak_and_total
 multiply_tile, multiply_strip = _multiplier(TILE_ROWS, 1), _multiplier(1, STRIP_PANELS)
 pointer: Any = _pointer
+number: Any = _number

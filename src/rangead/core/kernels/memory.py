@@ -14,6 +14,8 @@ from rangead.core.kernels.threads import inline_kernel, kernel
 from rangead.core.result import PACKING
 
 _COUNT, _SCORE, _P_VALUE, _FRACTION, _LAYERS, _FLAGS = (own[1] for own in PACKING.values())
+# How an activation is stored. Numba compiles a kernel for each type that it is handed.
+FLOAT32, BFLOAT16 = np.float32(0), np.uint16(0)
 
 
 @kernel
@@ -25,6 +27,12 @@ def address_of(array: np.ndarray) -> int:
 @inline_kernel
 def floats(address: int, shape: Any) -> Any:
     return carray(pointer(address), shape, np.float32)
+
+
+@inline_kernel
+def activations(address: int, shape: Any, kind: Any) -> Any:
+    """Their elements are read with `number`."""
+    return carray(pointer(address), shape, type(kind))
 
 
 @inline_kernel

@@ -5,13 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from rangead.core.kernels.intrinsics import LANES, peak_and_total
-from rangead.core.kernels.memory import flags, floats
+from rangead.core.kernels.intrinsics import LANES, number, peak_and_total
+from rangead.core.kernels.memory import activations, flags, floats
 from rangead.core.kernels.scalars import maximum
 from rangead.core.kernels.threads import inline_kernel, kernel, parallel_kernel, prange, run, share
 
 
 def pool(
+    kind: np.generic,
     values: int,
     shape: tuple[int, int, int, int],
     mask: int,
@@ -27,7 +28,7 @@ def pool(
     value that is not finite.
     """
     work = shape[0] * shape[1] * columns[1] * shape[3]
-    run(_pool, _pool_parallel, work, threads, values, mask, features, *shape, *columns)
+    run(_pool, _pool_parallel, work, threads, kind, values, mask, features, *shape, *columns)
 
 
 @inline_kernel
@@ -37,7 +38,7 @@ def reduce_line(line: np.ndarray) -> tuple[Any, Any]:
         return peak_and_total(line)
     peak, total = np.float32(-np.inf), np.float32(0)
     for value in line:
-        peak, total = maximum(peak, value), total + value
+        peak, total = maximum(peak, number(value)), total + number(value)
     return peak, total
 
 
@@ -62,21 +63,22 @@ def _pool_strided(
         a, b = values[kept[step], first:], values[kept[step + 1], first:]
         c, d = values[kept[step + 2], first:], values[kept[step + 3], first:]
         for i in range(len(peak)):
-            w, x, y, z = a[i], b[i], c[i], d[i]
+            w, x, y, z = number(a[i]), number(b[i]), number(c[i]), number(d[i])
             peak[i] = maximum(peak[i], maximum(maximum(w, x), maximum(y, z)))
             total[i] += (w + x) + (y + z)
     for step in range(whole, len(kept)):
         a = values[kept[step], first:]
         for i in range(len(peak)):
-            peak[i] = maximum(peak[i], a[i])
-            total[i] += a[i]
+            peak[i] = maximum(peak[i], number(a[i]))
+            total[i] += number(a[i])
     return len(kept)
 
 
 @kernel
-def _pool(part: int, parts: int, *arguments: int) -> None:
+def _pool(part: int, parts: int, kind: Any, *arguments: int) -> None:
     source, mask, target, rows, outer, channels, inner, size, width, peaks_at, means_at = arguments
-    values, features = floats(source, (rows, outer, channels, inner)), floats(target, (rows, size))
+    values = activations(source, (rows, outer, channels, inner), kind)
+    features = floats(target, (rows, size))
     by_rows = rows % parts == 0 or rows > 4 * parts
     start, stop = share(rows, part, parts) if by_rows else (0, rows)
     first, last = (0, width) if by_rows else share(width, part, parts)
@@ -86,7 +88,7 @@ def _pool(part: int, parts: int, *arguments: int) -> None:
         if outer * inner == 1 and means_at < 0 and not mask:  # nothing to pool
             line, out = values[row].reshape(channels)[first:last], features[row, peaks_at + first :]
             for i in range(len(line)):
-                out[i] = line[i]
+                out[i] = number(line[i])
             continue
         peak[:], total[:] = -np.inf, 0
         if inner > 1:
@@ -106,6 +108,6 @@ def _pool(part: int, parts: int, *arguments: int) -> None:
 
 
 @parallel_kernel
-def _pool_parallel(parts: int, *arguments: int) -> None:
+def _pool_parallel(parts: int, kind: Any, *arguments: int) -> None:
     for part in prange(parts):
-        _pool(np.intp(part), parts, *arguments)
+        _pool(np.intp(part), parts, kind, *arguments)
