@@ -60,6 +60,31 @@ class Encoder(nn.Module):
         return self.head(hidden[:, 0])
 
 
+class Reader(nn.Module):
+    """Attention written out by hand. `extra` is a mask, with the value `marker` where it marks."""
+
+    def __init__(self, output, marker):
+        super().__init__()
+        self.output, self.marker = output, marker
+        self.embed = nn.Embedding(50, 16)
+        self.query, self.mix, self.head = nn.Linear(16, 16), nn.Linear(16, 16), nn.Linear(16, 3)
+        self.eval()
+
+    def forward(self, ids, extra):
+        x, kept = self.embed(ids), ~extra if self.marker else extra
+        scores = self.query(x) @ x.transpose(1, 2) / 4
+        if self.output in ("last", "causal steps"):
+            scores = scores + torch.full_like(scores, -1e9).triu(1)
+        elif self.output != "span":
+            scores = scores.masked_fill(~kept[:, None], -1e9)
+        x = self.mix(x + scores.softmax(-1) @ x).relu()
+        if self.output == "last":
+            return self.head(x[torch.arange(len(x)), kept.sum(1) - 1])
+        if self.output in ("mean", "span"):
+            return self.head((x * kept[..., None]).sum(1) / kept.sum(1, keepdim=True))
+        return self.head(x) * kept[..., None] if self.output == "zeroed steps" else self.head(x)
+
+
 def hugging_face(name, width=16):
     import transformers as hf
 

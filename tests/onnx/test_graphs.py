@@ -8,7 +8,7 @@ import onnxruntime
 import pytest
 import skl2onnx
 import torch
-from models import assert_same_report, cnn, hugging_face, mlp, texts
+from models import Reader, assert_same_report, cnn, hugging_face, mlp, texts
 from onnxruntime.quantization import quantize_dynamic
 from samples import python
 from sklearn.neural_network import MLPClassifier
@@ -145,3 +145,20 @@ def test_the_html_report(tmp_path):
     rangead.write_report(tmp_path / "page.html", monitor, new)
     page = (tmp_path / "page.html").read_text()
     assert re.search(r"input (\d+)", page)[1] == "17" and "data:image/png" in page
+
+
+@pytest.mark.parametrize("marker", [False, True])
+def test_a_padding_mask_under_any_name(marker, tmp_path):
+    def feed(batch, pad=0):
+        ids, mask = (torch.nn.functional.pad(value, (0, pad)) for value in batch.values())
+        return {"ids": ids, "extra": mask != marker}
+
+    model, normal, new = Reader("mean", marker), feed(texts(200)), texts(5, high=50)
+    monitor = rangead.fit(exported(tmp_path / "model.onnx", model, normal), normal)
+    assert_same_report(monitor(**feed(new, 40))[1], monitor(**feed(new))[1])
+
+    eager = rangead.fit(model, normal)
+    eager.export_onnx(tmp_path / "guarded.onnx", normal)
+    padded = {name: value.numpy() for name, value in feed(new, 40).items()}
+    (scores,) = onnxruntime.InferenceSession(tmp_path / "guarded.onnx").run(["score"], padded)
+    np.testing.assert_allclose(scores, eager(**feed(new))[1].score, rtol=1e-3, atol=1e-3)

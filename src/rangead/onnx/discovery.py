@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from functools import cache
 
 import numpy as np
 import onnx
@@ -17,6 +18,7 @@ from rangead.core.axes import (
     find_fixed_batch_axis,
     sketch,
 )
+from rangead.core.padding import Arrays, Padding, find_padding, is_binary
 from rangead.core.settings import Settings
 from rangead.core.taps import Skipped, choose_taps, prune
 from rangead.onnx.graft import GraphTap
@@ -78,16 +80,25 @@ def discover(
     else:
         wanted = {layer.output: layer.name for layer in layers}
 
-    samples, vary = distinct_samples(
-        [own[:64] for own in feed.values()], [name == MASK for name in feed]
+    arrays = [own[:64] for own in feed.values()]
+    chosen, vary = distinct_samples(
+        arrays, [len(feed) > 1 and own.ndim == 2 and is_binary(own) for own in arrays]
     )
-    sketches = _probe(model, inputs, dict(zip(feed, samples, strict=True)), list(wanted))
+    samples = dict(zip(feed, chosen, strict=True))
+    sketches = _probe(model, inputs, samples, list(wanted))
+    padding = Padding(MASK, False) if MASK in feed else _padding_input(model, inputs, samples)
     taps, skipped = [], []
     for value, name in wanted.items():
         try:
             taps.append(
                 _describe(
-                    name, value, sketches[value], axes.get(value, -1), inputs.fixed_rows, feed
+                    name,
+                    value,
+                    sketches[value],
+                    axes.get(value, -1),
+                    inputs.fixed_rows,
+                    feed,
+                    padding,
                 )
             )
         except Unwatchable as reason:
@@ -194,9 +205,24 @@ def _probe(
             values, inputs.typed({name: own[order] for name, own in samples.items()})
         )
         for name, result in zip(values, results, strict=True):
-            floating = isinstance(result, np.ndarray) and result.dtype.kind == "f"
+            floating = _is_floating(result)
             sketches[name].append(sketch(np, result.astype(np.float32)) if floating else None)
     return sketches
+
+
+def _padding_input(model: onnx.ModelProto, inputs: Inputs, samples: Feed) -> Padding | None:
+    session = cache(lambda: start_session(model))  # most graphs have nothing to try
+
+    def run(arrays: Arrays) -> list[np.ndarray]:
+        results = session().run(None, inputs.typed(dict(arrays)))
+        return [own for own in results if _is_floating(own)]
+
+    rows = np.arange(inputs.fixed_rows or 3) % 3
+    return find_padding(run, {name: own[rows] for name, own in samples.items()})
+
+
+def _is_floating(result: object) -> bool:
+    return isinstance(result, np.ndarray) and result.dtype.kind == "f"
 
 
 def _describe(
@@ -206,6 +232,7 @@ def _describe(
     channel_axis: int,
     fixed_rows: int | None,
     feed: Feed,
+    padding: Padding | None,
 ) -> GraphTap:
     sketches = [own for own in found if own is not None and own.shape]
     if not sketches:
@@ -222,8 +249,7 @@ def _describe(
     channels = (*shape, 1)[channel_axis]
     positions = math.prod(shape) // (rows * channels)
     pooled = len(shape) > 2 or positions > 1
-    mask = MASK if pooled and MASK in feed and feed[MASK].shape[1:] == (positions,) else None
-    return GraphTap(
+    tap = GraphTap(
         name,
         channels,
         channels,
@@ -234,5 +260,7 @@ def _describe(
         batch_axis,
         channel_axis,
         shape[batch_axis] != rows,
-        mask,
     )
+    if padding and pooled and feed[padding.name].shape[1:] == (positions,):
+        return replace(tap, mask=padding.name, marker=padding.marker)
+    return tap

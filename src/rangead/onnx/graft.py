@@ -29,7 +29,8 @@ class GraphTap(Tap):
     batch_axis: int = 0
     channel_axis: int = 1
     folded: bool = False  # windows or tokens share the batch axis
-    mask: str | None = None  # a `[input, position]` value that is 0 at padding
+    mask: str | None = None  # a `[input, position]` value that marks padding
+    marker: bool = False  # its value there
 
 
 def pooled_features(xp: Builder, taps: Sequence[GraphTap], means: bool) -> Symbol:
@@ -115,6 +116,7 @@ def _pool_positions(xp: Builder, value: Symbol, tap: GraphTap) -> tuple[Symbol, 
         mean = xp.mean(value, axis=1)
     else:
         kept = xp.asarray(mask, bool)
+        kept = xp.node("Not", kept) if tap.marker else kept
         weights = xp.where(kept, 1.0, 0.0)
         real = xp.node("ArgMax", weights, dtype=np.int64, axis=1) + lines[:, :1]
         lines = xp.where(kept, lines, real)

@@ -76,7 +76,8 @@ def discover(
     taps = prune(taps, settings.max_neurons)
     calls = tuple(survey.calls(tap.module) for tap in taps)
     dtype = str(precision(leading_weight(model)))
-    return Plan(tuple(taps), calls, tuple(skipped), dtype, fingerprint(model)), survey.inputs_vary
+    plan = Plan(tuple(taps), calls, tuple(skipped), dtype, fingerprint(model), survey.padding)
+    return plan, survey.inputs_vary
 
 
 def _is_weighted(module: nn.Module) -> bool:
@@ -146,7 +147,9 @@ class _Survey:
         self.modules = [modules[name] for name in self.names]
         outputs = set(range(len(self.names)))
         inputs = {slot for slot in outputs if by_input and self.names[slot] in self.wanted}
-        self.frames, self.inputs_vary = probe(model, self.modules, inputs, outputs, batch)
+        self.frames, self.inputs_vary, self.padding = probe(
+            model, self.modules, inputs, outputs, batch
+        )
         self.frame: ProbeFrame = self.frames[1]
         # Half precision and dynamic quantisation both round a sample differently in each batch.
         self.tolerance = 0.02 if precision(leading_weight(model)).itemsize > 2 else 0.1

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from rangead.core.taps import Layout
 from rangead.torch.hooks import Frame, Hooks, dense
+from rangead.torch.masks import mask_readers
 from rangead.torch.plan import EVERY_CALL, Plan, TorchTap
 
 
@@ -27,8 +28,8 @@ class Wiring:
             (self.layout.size, peaks.stop - peaks.start, peaks.start, means.start if means else -1)
             for peaks, means in zip(self.layout.peaks, self.layout.means, strict=True)
         ]
-        masks = masks and not self.flat
-        self.hooks = Hooks(model, [model.get_submodule(name) for name in names], masks)
+        readers = mask_readers(model, plan.padding) if masks and not self.flat else {}
+        self.hooks = Hooks([model.get_submodule(name) for name in names], readers)
 
 
 class TapFrame(Frame):

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
-from rangead.torch.masks import MaskArgument, mask_readers
+from rangead.torch.masks import MaskArgument
 
 
 class Frame:
@@ -31,10 +31,11 @@ class Frame:
 
 
 class Hooks:
-    def __init__(self, model: nn.Module, modules: Iterable[nn.Module], masks: bool) -> None:
+    def __init__(
+        self, modules: Iterable[nn.Module], readers: dict[nn.Module, list[MaskArgument]]
+    ) -> None:
         # A plain `threading.local` is the one kind of state that both threads and dynamo accept.
         self.local = threading.local()
-        readers = mask_readers(model) if masks else {}
         handles = [
             module.register_forward_hook(_LayerHook(self.local, slot))
             for slot, module in enumerate(modules)

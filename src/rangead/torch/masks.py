@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from rangead.core.padding import Padding
+
 # Argument name, and whether a true entry marks padding.
 MASK_ARGUMENTS = {
     "attention_mask": False,
@@ -19,6 +21,7 @@ MASK_ARGUMENTS = {
 class MaskArgument:
     name: str
     position: int | None
+    marker: bool
 
     def read(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
         """`[input, position]`, true at real positions; None if no such mask was passed."""
@@ -26,22 +29,42 @@ class MaskArgument:
         mask = args[self.position or 0] if by_position else kwargs.get(self.name)
         if not isinstance(mask, Tensor) or mask.ndim != 2:
             return None
-        return mask == 0 if MASK_ARGUMENTS[self.name] else mask != 0
+        return mask == 0 if self.marker else mask != 0
 
 
-def mask_readers(model: nn.Module, outermost: bool = True) -> dict[nn.Module, list[MaskArgument]]:
-    """The outermost modules that take a padding mask, and each Hugging Face (sub)model."""
+def positional_names(module: nn.Module) -> list[str]:
+    parameters = inspect.signature(type(module).forward).parameters.values()
+    return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)][
+        1:
+    ]
+
+
+def mask_readers(model: nn.Module, padding: Padding | None) -> dict[nn.Module, list[MaskArgument]]:
+    """The modules that take a mask under a known name, and the model if it takes `padding`."""
+    readers = _known_readers(model, outermost=True)
+    if padding is not None:
+        readers[model] = [_argument(model, padding.name, padding.marker)]
+    return readers
+
+
+def _known_readers(model: nn.Module, outermost: bool) -> dict[nn.Module, list[MaskArgument]]:
+    """The outermost ones, and each encoder or decoder, whose sequence may be its own."""
     readers = {}
-    if outermost or hasattr(model, "main_input_name"):
-        parameters = inspect.signature(type(model).forward).parameters.values()
+    stack = isinstance(model, nn.TransformerEncoder | nn.TransformerDecoder)
+    if outermost or stack or hasattr(model, "main_input_name"):  # a Hugging Face (sub)model
         arguments = [
-            MaskArgument(p.name, index - 1 if p.kind is p.POSITIONAL_OR_KEYWORD else None)
-            for index, p in enumerate(parameters)
-            if p.name in MASK_ARGUMENTS
+            _argument(model, name, MASK_ARGUMENTS[name])
+            for name in inspect.signature(type(model).forward).parameters
+            if name in MASK_ARGUMENTS
         ]
         if arguments:
             readers[model] = arguments
     for child in model.children():
         if not hasattr(child, "_c"):  # TorchScript
-            readers |= mask_readers(child, outermost and model not in readers)
+            readers |= _known_readers(child, outermost and model not in readers)
     return readers
+
+
+def _argument(module: nn.Module, name: str, marker: bool) -> MaskArgument:
+    names = positional_names(module)
+    return MaskArgument(name, names.index(name) if name in names else None, marker)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from rangead.core.files import PathLike
+from rangead.core.padding import Padding
 from rangead.core.taps import Skipped, Tap
 
 EVERY_CALL = -1
@@ -33,6 +34,7 @@ class Plan:
     skipped: tuple[Skipped, ...]
     precision: str
     weights: str
+    padding: Padding | None = None  # a mask whose name is not a known one
 
     def check_weights(self, model: nn.Module, path: PathLike) -> None:
         check_model(model)

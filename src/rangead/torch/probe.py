@@ -1,16 +1,20 @@
 """Running a model on three samples, to see which of its values can be watched."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from rangead.core.axes import PROBES, Sketch, distinct_samples, sketch
+from rangead.core.padding import Arrays, Padding, find_padding, is_binary
 from rangead.torch.batches import Batch, first_tensor
 from rangead.torch.hooks import Frame, Hooks, dense
-from rangead.torch.masks import mask_readers
+from rangead.torch.masks import mask_readers, positional_names
 
 Place = tuple[int, int, bool]  # module slot, call number, whether it is the module's input
 
@@ -48,30 +52,53 @@ class ProbeFrame(Frame):
 
 def probe(
     model: nn.Module, modules: list[nn.Module], inputs: set[int], outputs: set[int], batch: Batch
-) -> tuple[list[ProbeFrame], bool]:
-    """A frame for each of `PROBES`, and whether the batch had different samples."""
+) -> tuple[list[ProbeFrame], bool, Padding | None]:
+    """A frame for each of `PROBES`, whether the batch had different samples, and its padding mask."""
     tensors = batch.tensors()
-    arrays = [(t.double() if t.is_floating_point() else t)[:64].cpu().numpy() for t in tensors]
-    is_mask = [
-        bool(((array == 0) | (array == 1)).all()) and index > 0
-        for index, array in enumerate(arrays)
-    ]
+    arrays = [_as_array(tensor[:64]) for tensor in tensors]
+    is_mask = [index > 0 and is_binary(array) for index, array in enumerate(arrays)]
     samples, vary = distinct_samples(arrays, is_mask)
-    hooks = Hooks(model, modules, masks=True)
-    frames = []
+    trials = [
+        batch.with_tensors(
+            torch.from_numpy(s[order]).to(t) for s, t in zip(samples, tensors, strict=True)
+        )
+        for order in PROBES
+    ]
+    padding = None if model in mask_readers(model, None) else _padding_argument(model, trials[1])
+    readers = mask_readers(model, padding)
+    hooks = Hooks(modules, readers)
+    frames = [ProbeFrame(len(order), inputs, outputs) for order in PROBES]
     try:
-        for order in PROBES:
-            trial = batch.with_tensors(
-                torch.from_numpy(s[order]).to(t) for s, t in zip(samples, tensors, strict=True)
-            )
-            frames.append(ProbeFrame(len(order), inputs, outputs))
-            _run(hooks, frames[-1], model, trial)
+        for frame, trial in zip(frames, trials, strict=True):
+            _run(hooks, readers, frame, model, trial)
     finally:
         hooks.remove()
-    return frames, vary
+    return frames, vary, padding
 
 
-def _run(hooks: Hooks, frame: ProbeFrame, model: nn.Module, batch: Batch) -> None:
+def _as_array(tensor: Tensor) -> np.ndarray:
+    return (tensor.double() if tensor.is_floating_point() else tensor).cpu().numpy()
+
+
+def _padding_argument(model: nn.Module, batch: Batch) -> Padding | None:
+    names = positional_names(model)
+    given = dict(zip(names, batch.args, strict=False)) | batch.kwargs
+    per_input = set(map(id, batch.tensors()))
+    tensors = {name: value for name, value in given.items() if id(value) in per_input}
+
+    @torch.no_grad()
+    def run(arrays: Arrays) -> list[np.ndarray]:
+        new = given | {name: torch.tensor(own).to(tensors[name]) for name, own in arrays.items()}
+        args = [new.pop(name) for name in names[: len(batch.args)]]
+        leaves = tree_leaves(model(*args, *batch.args[len(args) :], **new))
+        return [_as_array(v) for v in leaves if isinstance(v, Tensor) and v.is_floating_point()]
+
+    return find_padding(run, {name: _as_array(value) for name, value in tensors.items()})
+
+
+def _run(
+    hooks: Hooks, readers: Iterable[nn.Module], frame: ProbeFrame, model: nn.Module, batch: Batch
+) -> None:
     def first_reader(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         with suppress(TypeError):
             frame.masked_length = first_tensor(args, kwargs).shape[:2].numel() // frame.rows
@@ -81,8 +108,7 @@ def _run(hooks: Hooks, frame: ProbeFrame, model: nn.Module, batch: Batch) -> Non
             handle.remove()
 
     handles = [
-        reader.register_forward_pre_hook(first_reader, with_kwargs=True)
-        for reader in mask_readers(model)
+        reader.register_forward_pre_hook(first_reader, with_kwargs=True) for reader in readers
     ]
     try:
         with torch.no_grad():
