@@ -85,6 +85,25 @@ class Reader(nn.Module):
         return self.head(x) * kept[..., None] if self.output == "zeroed steps" else self.head(x)
 
 
+class Translator(nn.Module):
+    """A `Reader`, then a causal decoder that has no mask of its own."""
+
+    def __init__(self):
+        super().__init__()
+        self.reader, self.embed = Reader("mean", False), nn.Embedding(50, 3)
+        self.decode = nn.Sequential(nn.Linear(3, 16), nn.ReLU(), nn.Linear(16, 4))
+        self.eval()
+
+    def forward(self, source, mask, target):
+        return self.decode(self.embed(target).cumsum(1) + self.reader(source, mask)[:, None])
+
+
+def translations(rows):
+    """The sources end in padding, and the targets, of the same length, do not."""
+    source, mask = (nn.functional.pad(value, (0, 1)) for value in texts(rows).values())
+    return source, mask.bool(), torch.randint(2, 25, source.shape)
+
+
 def hugging_face(name, width=16):
     import transformers as hf
 

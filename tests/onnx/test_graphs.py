@@ -8,7 +8,16 @@ import onnxruntime
 import pytest
 import skl2onnx
 import torch
-from models import Reader, assert_same_report, cnn, hugging_face, mlp, texts
+from models import (
+    Reader,
+    Translator,
+    assert_same_report,
+    cnn,
+    hugging_face,
+    mlp,
+    texts,
+    translations,
+)
 from onnxruntime.quantization import quantize_dynamic
 from samples import python
 from sklearn.neural_network import MLPClassifier
@@ -162,3 +171,16 @@ def test_a_padding_mask_under_any_name(marker, tmp_path):
     padded = {name: value.numpy() for name, value in feed(new, 40).items()}
     (scores,) = onnxruntime.InferenceSession(tmp_path / "guarded.onnx").run(["score"], padded)
     np.testing.assert_allclose(scores, eager(**feed(new))[1].score, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "names", [["a", "b", "c"], ["input_ids", "attention_mask", "decoder_input_ids"]]
+)
+def test_an_encoders_mask_does_not_hide_the_decoders_positions(names, tmp_path):
+    path, batch = tmp_path / "model.onnx", translations(4)
+    axes = {name: {0: "rows"} for name in names}
+    torch.onnx.export(Translator(), batch, path, input_names=names, dynamic_axes=axes, dynamo=False)
+    monitor = rangead.fit(path, [translations(200)])
+    before = monitor(*batch)[1].score
+    batch[2][:, -1] = 49
+    assert (monitor(*batch)[1].score != before).all()

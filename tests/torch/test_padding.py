@@ -1,8 +1,9 @@
-"""Padding masks whose names say nothing."""
+"""Padding masks whose names say nothing, and models with more than one sequence."""
 
 import pytest
 import torch
-from models import Reader, assert_same_report, texts
+import transformers
+from models import Reader, Translator, assert_same_report, texts, translations
 from torch import nn
 
 import rangead
@@ -65,3 +66,28 @@ def test_a_decoder_as_long_as_its_encoder_gets_its_own_mask():
     assert_same_report(monitor(**batch)[1], before)
     batch["tgt"][:, 4] *= -9
     assert (monitor(**batch)[1].score != before.score).all()
+
+
+@pytest.mark.parametrize("family", ["t5", "bart"])
+def test_a_decoder_without_a_mask_does_not_get_its_encoders(family):
+    sizes = {"vocab_size": 50, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.AutoConfig.for_model(
+        family, **sizes, num_decoder_layers=1, decoder_layers=1, decoder_attention_heads=2
+    )
+    model = transformers.AutoModel.from_config(config).eval()
+
+    def pairs(rows):
+        return texts(rows) | {"decoder_input_ids": torch.randint(2, 25, (rows, 12))}
+
+    monitor, batch = rangead.fit(model, pairs(200)), pairs(4)
+    batch["attention_mask"][:, -1] = 0
+    before = monitor(**batch)[1].score
+    batch["decoder_input_ids"][:, -1] = 49
+    assert (monitor(**batch)[1].score != before).all()
+
+
+def test_a_mask_for_one_of_two_sequences_does_not_hide_the_other():
+    monitor, batch = rangead.fit(Translator(), [translations(200)]), translations(4)
+    before = monitor(*batch)[1].score
+    batch[2][:, -1] = 49
+    assert (monitor(*batch)[1].score != before).all()

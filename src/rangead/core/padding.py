@@ -54,18 +54,21 @@ def _hides(run: Outputs, samples: Arrays, contents: list[str], padding: Padding)
         hidden[:, (hidden.shape[1] + 1) // 2 :] = True
     if hidden.all(axis=1).any():
         return False
-    changed = {name: samples[name].copy() for name in contents}
-    for values in changed.values():
-        if (steps := _by_position(values, hidden)) is not None:
-            steps[hidden] = np.random.default_rng(0).choice(steps[~hidden], hidden.sum())
 
-    def reach(marked: np.ndarray) -> _Reach:
+    def reach(changed: Arrays, marked: np.ndarray) -> _Reach:
         given = {**samples, padding.name: (marked == padding.marker).astype(mask.dtype)}
-        pairs = zip(run(given), run(given | changed), strict=True)
+        pairs = zip(run(given), run({**given, **changed}), strict=True)
         return max((_reach(*pair, hidden) for pair in pairs), default=_Reach.NOWHERE)
 
-    masked = reach(hidden)
-    return masked < _Reach.ELSEWHERE and masked < reach(np.zeros_like(hidden))
+    # One input at a time, since a decoder's may be as long as the mask and not be covered by it.
+    verdicts = []
+    for name in contents:
+        changed = {name: samples[name].copy()}
+        if (steps := _by_position(changed[name], hidden)) is not None:
+            steps[hidden] = np.random.default_rng(0).choice(steps[~hidden], hidden.sum())
+            if unmasked := reach(changed, np.zeros_like(hidden)):
+                verdicts.append(reach(changed, hidden) < unmasked)
+    return bool(verdicts) and all(verdicts)
 
 
 def _reach(before: np.ndarray, after: np.ndarray, hidden: np.ndarray) -> _Reach:

@@ -37,7 +37,7 @@ PRODUCTS = (
     "GRU",
     "RNN",
 )
-MASK = "attention_mask"
+MASK, DECODER_MASK = "attention_mask", "decoder_attention_mask"
 # Dynamic quantisation rounds a sample differently in each batch.
 TOLERANCE = 0.1
 
@@ -87,19 +87,14 @@ def discover(
     samples = dict(zip(feed, chosen, strict=True))
     sketches = _probe(model, inputs, samples, list(wanted))
     padding = Padding(MASK, False) if MASK in feed else _padding_input(model, inputs, samples)
+    decoder_padding = Padding(DECODER_MASK, False) if DECODER_MASK in feed else None
+    decoded = _downstream(model.graph, {name for name in feed if name.startswith("decoder_")})
     taps, skipped = [], []
     for value, name in wanted.items():
+        axis, mask = axes.get(value, -1), decoder_padding if value in decoded else padding
         try:
             taps.append(
-                _describe(
-                    name,
-                    value,
-                    sketches[value],
-                    axes.get(value, -1),
-                    inputs.fixed_rows,
-                    feed,
-                    padding,
-                )
+                _describe(name, value, sketches[value], axis, inputs.fixed_rows, feed, mask)
             )
         except Unwatchable as reason:
             skipped.append(Skipped(name, str(reason)))
@@ -117,16 +112,23 @@ def discover(
     return prune(taps, settings.max_neurons), skipped, vary
 
 
+def _downstream(graph: onnx.GraphProto, sources: set[str]) -> set[str]:
+    """`sources`, and every value that is computed from one of them."""
+    reached = set(sources)
+    for node in graph.node:
+        if not reached.isdisjoint(node.input):
+            reached.update(node.output)
+    return reached
+
+
 def _weighted_layers(graph: onnx.GraphProto) -> tuple[list[_Layer], dict[str, int]]:
     """The layers with constant weights; and for each value, the channel axis of the layer before it."""
-    varying = {own.name for own in graph.input}
+    varying = _downstream(graph, {own.name for own in graph.input})
     producers = {name: node for node in graph.node for name in node.output}
     readers = {name: node for node in reversed(graph.node) for name in node.input}
     layers: list[_Layer] = []
     axes: dict[str, int] = {}
     for node in graph.node:
-        if not varying.isdisjoint(node.input):
-            varying.update(node.output)
         axes |= dict.fromkeys(
             node.output, next((axes[name] for name in node.input if name in axes), -1)
         )

@@ -1,14 +1,17 @@
 """Hooks that stay on the model, idle unless their owner has a frame open on this thread."""
 
+import math
 import threading
 import weakref
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
-from rangead.torch.masks import MaskArgument
+from rangead.torch.batches import first_tensor
+from rangead.torch.masks import MaskArgument, is_decoder
 
 
 class Frame:
@@ -41,9 +44,8 @@ class Hooks:
             for slot, module in enumerate(modules)
         ]
         for module, arguments in readers.items():
-            handles.append(
-                module.register_forward_pre_hook(_MaskHook(self.local, arguments), with_kwargs=True)
-            )
+            hook = _MaskHook(self.local, (arguments, is_decoder(module)))
+            handles.append(module.register_forward_pre_hook(hook, with_kwargs=True))
         self.remove = weakref.finalize(self, _remove, handles)
 
     def run(self, frame: Frame, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -104,10 +106,17 @@ class _LayerHook(_Hook):
 
 
 class _MaskHook(_Hook):
-    detail: list[MaskArgument]
+    detail: tuple[list[MaskArgument], bool]
 
     def __call__(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         frame = getattr(self.local, "frame", None)
-        if frame is not None:
-            masks = [argument.read(args, kwargs) for argument in self.detail[::-1]]
-            frame.masks.extend([mask for mask in masks if mask is not None])
+        if frame is None:
+            return
+        arguments, decoder = self.detail
+        if decoder and frame.masks and frame.rows:
+            # An encoder's mask of the same length must not hide the decoder's real positions.
+            other = frame.mask_for(math.prod(first_tensor(args, kwargs).shape[:2]) // frame.rows)
+            if other is not None:
+                frame.masks.append(torch.ones_like(other))
+        masks = [argument.read(args, kwargs) for argument in arguments[::-1]]
+        frame.masks.extend([mask for mask in masks if mask is not None])

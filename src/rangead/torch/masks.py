@@ -32,6 +32,10 @@ class MaskArgument:
         return mask == 0 if self.marker else mask != 0
 
 
+def is_decoder(module: nn.Module) -> bool:
+    return type(module).__name__.endswith("Decoder") or getattr(module, "is_decoder", False) is True
+
+
 def positional_names(module: nn.Module) -> list[str]:
     parameters = inspect.signature(type(module).forward).parameters.values()
     return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)][
