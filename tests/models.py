@@ -100,8 +100,8 @@ class Translator(nn.Module):
 
 def translations(rows):
     """The sources end in padding, and the targets, of the same length, do not."""
-    source, mask = (nn.functional.pad(value, (0, 1)) for value in texts(rows).values())
-    return source, mask.bool(), torch.randint(2, 25, source.shape)
+    source, mask = masked(texts(rows), False, (0, 1))
+    return source, mask, torch.randint(2, 25, source.shape)
 
 
 def hugging_face(name, width=16):
@@ -133,6 +133,12 @@ def texts(rows, length=12, low=2, high=25):
         "input_ids": torch.randint(low, high, (rows, length)) * mask,
         "attention_mask": mask.long(),
     }
+
+
+def masked(batch, marker, pad=(0, 0)):
+    """`texts` as the arguments of a `Reader`, with more padding."""
+    ids, mask = (nn.functional.pad(value, pad) for value in batch.values())
+    return ids, mask != marker
 
 
 def assert_same_report(got, expected, tolerance=1e-3):

@@ -14,6 +14,7 @@ from models import (
     assert_same_report,
     cnn,
     hugging_face,
+    masked,
     mlp,
     texts,
     translations,
@@ -159,8 +160,7 @@ def test_the_html_report(tmp_path):
 @pytest.mark.parametrize("marker", [False, True])
 def test_a_padding_mask_under_any_name(marker, tmp_path):
     def feed(batch, pad=0):
-        ids, mask = (torch.nn.functional.pad(value, (0, pad)) for value in batch.values())
-        return {"ids": ids, "extra": mask != marker}
+        return dict(zip(("ids", "extra"), masked(batch, marker, (0, pad)), strict=True))
 
     model, normal, new = Reader("mean", marker), feed(texts(200)), texts(5, high=50)
     monitor = rangead.fit(exported(tmp_path / "model.onnx", model, normal), normal)

@@ -3,15 +3,10 @@
 import pytest
 import torch
 import transformers
-from models import Reader, Translator, assert_same_report, texts, translations
+from models import Reader, Translator, assert_same_report, masked, texts, translations
 from torch import nn
 
 import rangead
-
-
-def masked(batch, marker, pad=(0, 0)):
-    ids, mask = (nn.functional.pad(value, pad) for value in batch.values())
-    return ids, mask != marker
 
 
 @pytest.mark.parametrize("marker", [False, True])

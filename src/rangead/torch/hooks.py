@@ -25,6 +25,10 @@ class Frame:
         """Called after each call of the hooked module number `slot`."""
         raise NotImplementedError
 
+    def length_of(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
+        """The positions of the sequence that a module is called with, batch first or second."""
+        return math.prod(first_tensor(args, kwargs).shape[:2]) // self.rows
+
     def mask_for(self, positions: int) -> Tensor | None:
         """The latest padding mask with this many positions."""
         for mask in self.masks[::-1]:
@@ -115,7 +119,7 @@ class _MaskHook(_Hook):
         arguments, decoder = self.detail
         if decoder and frame.masks and frame.rows:
             # An encoder's mask of the same length must not hide the decoder's real positions.
-            other = frame.mask_for(math.prod(first_tensor(args, kwargs).shape[:2]) // frame.rows)
+            other = frame.mask_for(frame.length_of(args, kwargs))
             if other is not None:
                 frame.masks.append(torch.ones_like(other))
         masks = [argument.read(args, kwargs) for argument in arguments[::-1]]

@@ -37,9 +37,14 @@ def is_decoder(module: nn.Module) -> bool:
 
 
 def positional_names(module: nn.Module) -> list[str]:
-    parameters = inspect.signature(type(module).forward).parameters.values()
-    return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)][
-        1:
+    _, *parameters = inspect.signature(type(module).forward).parameters.values()
+    return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+
+
+def known_masks(module: nn.Module) -> list[MaskArgument]:
+    names = inspect.signature(type(module).forward).parameters
+    return [
+        _argument(module, name, MASK_ARGUMENTS[name]) for name in names if name in MASK_ARGUMENTS
     ]
 
 
@@ -55,14 +60,9 @@ def _known_readers(model: nn.Module, outermost: bool) -> dict[nn.Module, list[Ma
     """The outermost ones, and each encoder or decoder, whose sequence may be its own."""
     readers = {}
     stack = isinstance(model, nn.TransformerEncoder | nn.TransformerDecoder)
-    if outermost or stack or hasattr(model, "main_input_name"):  # a Hugging Face (sub)model
-        arguments = [
-            _argument(model, name, MASK_ARGUMENTS[name])
-            for name in inspect.signature(type(model).forward).parameters
-            if name in MASK_ARGUMENTS
-        ]
-        if arguments:
-            readers[model] = arguments
+    hugging_face = hasattr(model, "main_input_name")
+    if (outermost or stack or hugging_face) and (arguments := known_masks(model)):
+        readers[model] = arguments
     for child in model.children():
         if not hasattr(child, "_c"):  # TorchScript
             readers |= _known_readers(child, outermost and model not in readers)

@@ -12,9 +12,9 @@ from torch.utils._pytree import tree_leaves
 
 from rangead.core.axes import PROBES, Sketch, distinct_samples, sketch
 from rangead.core.padding import Arrays, Padding, find_padding, is_binary
-from rangead.torch.batches import Batch, first_tensor
+from rangead.torch.batches import Batch
 from rangead.torch.hooks import Frame, Hooks, dense
-from rangead.torch.masks import mask_readers, positional_names
+from rangead.torch.masks import known_masks, mask_readers, positional_names
 
 Place = tuple[int, int, bool]  # module slot, call number, whether it is the module's input
 
@@ -64,7 +64,7 @@ def probe(
         )
         for order in PROBES
     ]
-    padding = None if model in mask_readers(model, None) else _padding_argument(model, trials[1])
+    padding = None if known_masks(model) else _padding_argument(model, trials[1])
     readers = mask_readers(model, padding)
     hooks = Hooks(modules, readers)
     frames = [ProbeFrame(len(order), inputs, outputs) for order in PROBES]
@@ -81,19 +81,20 @@ def _as_array(tensor: Tensor) -> np.ndarray:
 
 
 def _padding_argument(model: nn.Module, batch: Batch) -> Padding | None:
-    names = positional_names(model)
-    given = dict(zip(names, batch.args, strict=False)) | batch.kwargs
-    per_input = set(map(id, batch.tensors()))
-    tensors = {name: value for name, value in given.items() if id(value) in per_input}
+    given = dict(zip(positional_names(model), batch.args, strict=False)) | batch.kwargs
+    names = {id(value): name for name, value in given.items()}
 
     @torch.no_grad()
     def run(arrays: Arrays) -> list[np.ndarray]:
-        new = given | {name: torch.tensor(own).to(tensors[name]) for name, own in arrays.items()}
-        args = [new.pop(name) for name in names[: len(batch.args)]]
-        leaves = tree_leaves(model(*args, *batch.args[len(args) :], **new))
+        trial = batch.map(
+            lambda t: torch.tensor(arrays[names[id(t)]]).to(t) if id(t) in names else t
+        )
+        leaves = tree_leaves(model(*trial.args, **trial.kwargs))
         return [_as_array(v) for v in leaves if isinstance(v, Tensor) and v.is_floating_point()]
 
-    return find_padding(run, {name: _as_array(value) for name, value in tensors.items()})
+    return find_padding(
+        run, {names[id(t)]: _as_array(t) for t in batch.tensors() if id(t) in names}
+    )
 
 
 def _run(
@@ -101,7 +102,7 @@ def _run(
 ) -> None:
     def first_reader(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         with suppress(TypeError):
-            frame.masked_length = first_tensor(args, kwargs).shape[:2].numel() // frame.rows
+            frame.masked_length = frame.length_of(args, kwargs)
         for sighting in frame.sightings.values():
             sighting.masks_to_come = True
         for handle in handles:
