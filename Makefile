@@ -5,7 +5,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint
 
-demo: .venv/has-core
+demo: .venv/has-torch
 	$(BIN)/rangead demo
 
 test: .venv/has-dev
@@ -19,10 +19,6 @@ lint: .venv/has-dev
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
-
-.venv/has-core: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --no-compile --editable .
-	touch $@
 
 .venv/has-%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --no-compile --editable ".[$*]"

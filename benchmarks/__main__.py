@@ -27,23 +27,14 @@ OTHERS = ["speed", "export", "cluster", "cuda"]
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
     parser.add_argument(
-        "benchmarks",
-        nargs="*",
-        metavar="NAME",
-        help=f"{', '.join(DETECTION)} (the default); {', '.join(OTHERS)}",
+        "benchmarks", nargs="*", metavar="NAME", help=f"{', '.join(DETECTION)} (the default); {', '.join(OTHERS)}"
     )
-    parser.add_argument(
-        "--data", type=Path, required=True, help="the folder that docs/benchmarks.md describes"
-    )
+    parser.add_argument("--data", type=Path, required=True, help="the folder that docs/benchmarks.md describes")
     parser.add_argument("--cache", type=Path, default=Path.home() / ".cache" / "rangead-benchmarks")
     parser.add_argument("--plots", type=Path, default=Path("docs/plots"))
     parser.add_argument("--quick", action="store_true", help="a few small tasks of each suite")
-    parser.add_argument(
-        "--only", default="", metavar="REGEX", help="compute only these missing results"
-    )
-    parser.add_argument(
-        "--redo", default="", metavar="REGEX", help="compute these cached results again"
-    )
+    parser.add_argument("--only", default="", metavar="REGEX", help="compute only these missing results")
+    parser.add_argument("--redo", default="", metavar="REGEX", help="compute these cached results again")
     options = parser.parse_args()
     if unknown := set(options.benchmarks) - {*DETECTION, *OTHERS}:
         parser.error(f"no benchmark is called {', '.join(unknown)}")

@@ -25,30 +25,16 @@ class Block(nn.Module):
 
 
 def tcn(channels: int, classes: int, kernel: int, stride: int, width: int = 64) -> nn.Sequential:
-    stem = nn.Sequential(
-        nn.Conv1d(channels, width, kernel, stride), nn.BatchNorm1d(width), nn.ReLU()
-    )
-    hidden = nn.Sequential(
-        nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(width, width), nn.ReLU()
-    )
-    return nn.Sequential(
-        stem, *(Block(width, 2**level) for level in range(5)), hidden, nn.Linear(width, classes)
-    )
+    stem = nn.Sequential(nn.Conv1d(channels, width, kernel, stride), nn.BatchNorm1d(width), nn.ReLU())
+    hidden = nn.Sequential(nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(width, width), nn.ReLU())
+    return nn.Sequential(stem, *(Block(width, 2**level) for level in range(5)), hidden, nn.Linear(width, classes))
 
 
 def trained_subject(
-    run: Run,
-    name: str,
-    model: nn.Sequential,
-    sets: dict[str, Tensor],
-    labels: np.ndarray,
-    epochs: int,
+    run: Run, name: str, model: nn.Sequential, sets: dict[str, Tensor], labels: np.ndarray, epochs: int
 ) -> Subject:
     """Train on `sets["train"]`, or load the weights from the cache."""
-    classes, path = (
-        torch.tensor(np.unique(labels, return_inverse=True)[1]),
-        run.path(name, "weights", suffix=".pt"),
-    )
+    classes, path = (torch.tensor(np.unique(labels, return_inverse=True)[1]), run.path(name, "weights", suffix=".pt"))
     if not path.exists():
         optimiser = torch.optim.Adam(model.parameters(), 2e-3)
         for _ in range(epochs):
@@ -68,26 +54,14 @@ def trained_subject(
     def observe(batch: dict[str, Tensor], forward: Callable[[], Observed]) -> Observed:
         if not fitted:
             labelled = zip(sets["train"].split(64), classes.split(64), strict=True)
-            fitted.append(
-                fit_gram(list(stages.values()), model[-2:], model[-1].out_features, labelled)
-            )
+            fitted.append(fit_gram(list(stages.values()), model[-2:], model[-1].out_features, labelled))
         with recording(stages | {"hidden": model[-2], "logits": model[-1]}) as outputs:
             found = forward()
         gram = fitted[0].predict_structured(outputs["logits"], [outputs[stage] for stage in stages])
-        return found | {
-            "train/Gram": gram,
-            "maps": outputs["hidden"][:, :, None, None],
-            "inputs": batch["input"],
-        }
+        return found | {"train/Gram": gram, "maps": outputs["hidden"][:, :, None, None], "inputs": batch["input"]}
 
     return Subject(
-        name,
-        model,
-        model[-1],
-        batches,
-        lambda _: classes,
-        observe,
-        {"held out": Suite("train", "test", ["odd"])},
+        name, model, model[-1], batches, lambda _: classes, observe, {"held out": Suite("train", "test", ["odd"])}
     )
 
 
@@ -97,9 +71,7 @@ def judge_split(run: Run, by_fold: bool, seed: int) -> dict[str, Row | None]:
     gunshot = np.array(["gun" in name for name in clips["class_names"]])[labels]
     train, test = split(np.flatnonzero(~gunshot), 0.8)
     if by_fold:
-        train, test = (
-            np.flatnonzero(~gunshot & ((clips["fold"] == 10) == side)) for side in (False, True)
-        )
+        train, test = (np.flatnonzero(~gunshot & ((clips["fold"] == 10) == side)) for side in (False, True))
     torch.manual_seed(seed)
     sets = {"train": sounds[train], "test": sounds[test], "odd": sounds[gunshot]}
     subject = trained_subject(
@@ -111,17 +83,10 @@ def judge_split(run: Run, by_fold: bool, seed: int) -> dict[str, Row | None]:
 
 def main(run: Run) -> None:
     results = {}
-    for title, by_fold, seeds in (
-        ("random split", False, 1),
-        ("split by fold", True, 1),
-    ):
+    for title, by_fold, seeds in (("random split", False, 1), ("split by fold", True, 1)):
         runs = [
-            own
-            for seed in range(seeds)
-            if (own := run.cached(("audio", title, seed), judge_split, run, by_fold, seed))
+            own for seed in range(seeds) if (own := run.cached(("audio", title, seed), judge_split, run, by_fold, seed))
         ]
-        results[title] = {
-            name: mean_of(own.get(name) for own in runs) for name in (runs[0] if runs else ())
-        }
+        results[title] = {name: mean_of(own.get(name) for own in runs) for name in (runs[0] if runs else ())}
     run.store(("summary", "TCN"), results)
     show_suites("UrbanSound", results)

@@ -1,20 +1,17 @@
 """Rows per second on a local Ray, and the size of what a fit's shards send."""
 
-import pickle
-
-import numpy as np
-
 import rangead
 from benchmarks.harness import Run, show
 from benchmarks.speed_tables import numbers, write_rows
 from benchmarks.timing import once
+from rangead.fitting.loop import MOST_ROWS, SAMPLE_BYTES
 
 
 def measure(run: Run) -> list[list]:
     import polars as pl
     import ray
 
-    from rangead.integrations.ray import new_state, score, start
+    from rangead.integrations.ray import score, start
 
     start()
     ray.data.DataContext.get_current().enable_progress_bars = False
@@ -25,9 +22,8 @@ def measure(run: Run) -> list[list]:
         times = [once(score(detector, dataset, workers=count).materialize)[0] for count in (1, 2)]
         seconds, fitted = once(rangead.RangeAD(random_state=0).fit, dataset)
         results.append([f"{rows:,}", *(f"{rows / own:,.0f}" for own in (*times, seconds))])
-    state = new_state(fitted.detector.taps, fitted.detector.settings)
-    state.add(np.zeros((10**5, fitted.detector.layout.size), np.float32))
-    return [[*own, f"{len(pickle.dumps(state)) / 1e6:.0f} MB"] for own in results]
+    state = min(MOST_ROWS * 4 * fitted.detector.layout.size, SAMPLE_BYTES)
+    return [[*row, f"{state / 1e6:.0f} MB"] for row in results]
 
 
 def main(run: Run) -> None:

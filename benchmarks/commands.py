@@ -12,9 +12,7 @@ from benchmarks.harness import Run, metrics, show
 
 
 def command(*words: object) -> None:
-    subprocess.run(
-        [sys.executable, "-m", "rangead", *map(str, words)], check=True, capture_output=True
-    )
+    subprocess.run([sys.executable, "-m", "rangead", *map(str, words)], check=True, capture_output=True)
 
 
 def scored(folder: Path, normal: pl.DataFrame, new: pl.DataFrame, *options: str) -> pl.DataFrame:
@@ -30,24 +28,16 @@ def first_reasons(table: pl.DataFrame) -> list[object]:
     random, table = np.random.default_rng(0), table.sample(fraction=1, shuffle=True, seed=0)
     normal, rest = table[: len(table) * 2 // 3], table[len(table) * 2 // 3 :][:1000]
     detector = rangead.RangeAD(random_state=0).fit(normal)
-    rest = rest.filter(detector.predict(rest) == 1).cast(
-        {pl.Int64: pl.Float64, pl.Boolean: pl.String}
-    )
-    names = [
-        name
-        for name in rest.columns
-        if name not in detector.left_out_ and not rest[name].dtype.is_temporal()
-    ]
+    rest = rest.filter(detector.predict(rest) == 1).cast({pl.Int64: pl.Float64, pl.Boolean: pl.String})
+    names = [name for name in rest.columns if name not in detector.left_out_ and not rest[name].dtype.is_temporal()]
     chosen = random.choice(names, len(rest))
     for name in names:
         wrong = pl.lit("zzz")
         if rest[name].dtype.is_numeric():  # 3 to 10 deviations, either way
-            wrong = pl.col(name) + (normal[name].std() or 1) * random.uniform(
-                3, 10, len(rest)
-            ) * random.choice([-1, 1], len(rest))
-        rest = rest.with_columns(
-            pl.when(pl.Series(chosen == name)).then(wrong).otherwise(name).alias(name)
-        )
+            wrong = pl.col(name) + (normal[name].std() or 1) * random.uniform(3, 10, len(rest)) * random.choice(
+                [-1, 1], len(rest)
+            )
+        rest = rest.with_columns(pl.when(pl.Series(chosen == name)).then(wrong).otherwise(name).alias(name))
     hits = [
         own.columns[0].column == name
         for own, name in zip(detector.explain(rest), chosen, strict=True)
@@ -58,9 +48,7 @@ def first_reasons(table: pl.DataFrame) -> list[object]:
 
 def main(run: Run) -> None:
     def read(name: str) -> pl.DataFrame:
-        return pl.read_csv(
-            run.data / "csv" / f"{name}.csv", infer_schema_length=None, try_parse_dates=True
-        )
+        return pl.read_csv(run.data / "csv" / f"{name}.csv", infer_schema_length=None, try_parse_dates=True)
 
     folder, traffic = run.path("csv", "files").parent, read("nsl_kdd_train").filter(label="normal")
     attacks = scored(folder, traffic, read("nsl_kdd_test"), "--ignore", "label")

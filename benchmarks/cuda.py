@@ -26,20 +26,11 @@ def main(_: Run) -> None:
         ("DistilBERT", partial(token_ids, length=128)),
     ):
         model, batch = pretrained(name).eval().half().cuda(), inputs(64).cuda()
-        subjects = [
-            model,
-            *(rangead.fit(twin(model), inputs(256), method=method) for method in ("paper", "auto")),
-        ]
+        subjects = [model, *(rangead.fit(twin(model), inputs(256), method=method) for method in ("paper", "auto"))]
         for mode in ("eager", "default", "reduce-overhead"):  # the last one captures a CUDA graph
             torch.compiler.reset()
-            calls = (
-                subjects
-                if mode == "eager"
-                else [torch.compile(own, fullgraph=True, mode=mode) for own in subjects]
-            )
-            plain, *guarded = medians(
-                *(partial(finished, call, batch) for call in calls), seconds=10
-            )
+            calls = subjects if mode == "eager" else [torch.compile(own, fullgraph=True, mode=mode) for own in subjects]
+            plain, *guarded = medians(*(partial(finished, call, batch) for call in calls), seconds=10)
             rows.append(
                 [
                     name,

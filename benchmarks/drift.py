@@ -31,9 +31,7 @@ class Change:
     changed: Callable[[np.random.Generator], np.ndarray]
 
 
-def of_table(
-    rows: np.ndarray, classes: np.ndarray, known: np.ndarray, changed: Callable[..., np.ndarray]
-) -> Change:
+def of_table(rows: np.ndarray, classes: np.ndarray, known: np.ndarray, changed: Callable[..., np.ndarray]) -> Change:
     train, normal = np.array_split(np.random.default_rng(0).permutation(np.flatnonzero(known)), 2)
     guard = rangead.RangeAD(task="classification", random_state=0).fit(rows[train], classes[train])
     return Change(
@@ -57,9 +55,7 @@ def new_class(run: Run, name: str) -> Change:
 
     def mixed(random: np.random.Generator, normal: np.ndarray) -> np.ndarray:
         return np.where(
-            random.random(AFTER) < 0.1,
-            random.choice(np.flatnonzero(new), AFTER),
-            random.choice(normal, AFTER),
+            random.random(AFTER) < 0.1, random.choice(np.flatnonzero(new), AFTER), random.choice(normal, AFTER)
         )
 
     return of_table(table["X"], table["y"], ~new, mixed)
@@ -69,9 +65,7 @@ def fading_noise(run: Run) -> Change:
     """Noise grows to a deviation of 0.12 over 1,000 images, in four steps."""
     subject = images.subject(run, "ResNet-18")
     files, levels = images.paths(run, "imagenette_val")[1::2], np.linspace(0, 0.12, 5)
-    monitor = subject.monitor(run, "imagenette_train", "rangead").calibrate(
-        subject.batches("imagenette_val even")
-    )
+    monitor = subject.monitor(run, "imagenette_train", "rangead").calibrate(subject.batches("imagenette_val even"))
     pictures = images.read(files)
     with torch.no_grad():
         results = [
@@ -123,34 +117,18 @@ def delays(make: Callable[..., Change], *arguments: Any) -> dict[str, list[float
                     break
             if false <= allowed:
                 break
-        results[name] = [
-            delay(first_alarm(build(level), change.confidence[own]) for own in drifting),
-            false,
-        ]
+        results[name] = [delay(first_alarm(build(level), change.confidence[own]) for own in drifting), false]
     return results
 
 
 def main(run: Run) -> None:
     changes = {"gas sensors, batch by batch": (gas, run)}
-    changes |= {
-        f"{name}, 10% of a new class": (new_class, run, name)
-        for name in ("pendigits", "letter", "satimage")
-    }
+    changes |= {f"{name}, 10% of a new class": (new_class, run, name) for name in ("pendigits", "letter", "satimage")}
     changes["noise fading into Imagenette"] = (fading_noise, run)
     rows = []
     for title, arguments in list(changes.items())[: 1 if run.quick else None]:
         results = run.cached(("drift", title), delays, *arguments) or {}
         rows.append(
-            [
-                title,
-                *(
-                    f"{'none' if np.isinf(delay) else round(delay)} ({false})"
-                    for delay, false in results.values()
-                ),
-            ]
+            [title, *(f"{'none' if np.isinf(delay) else round(delay)} ({false})" for delay, false in results.values())]
         )
-    show(
-        f"Median delay in inputs (false alarms in {STREAMS} unchanged streams)",
-        ["", "rangead", *PEERS],
-        rows,
-    )
+    show(f"Median delay in inputs (false alarms in {STREAMS} unchanged streams)", ["", "rangead", *PEERS], rows)

@@ -48,12 +48,7 @@ def compare(path: Path, feeds, scores: np.ndarray, threshold: float, normal: int
         pickle.dump({}, child.stdin)
     theirs, flags = np.load(path.with_suffix(".npy")).T
     areas = [metrics(own[:normal], own[normal:])["auroc"] for own in (scores, theirs)]
-    return [
-        len(scores),
-        f"{(flags == (scores > threshold)).mean():.2%}",
-        f"{areas[0]:.4f}",
-        f"{areas[1]:.4f}",
-    ]
+    return [len(scores), f"{(flags == (scores > threshold)).mean():.2%}", f"{areas[0]:.4f}", f"{areas[1]:.4f}"]
 
 
 def subject_of(run: Run, name: str):
@@ -83,19 +78,14 @@ def agreement(run: Run, name: str) -> list:
 
 def table_agreement(run: Run) -> list:
     train, test = (
-        pl.read_csv(run.data / "csv" / f"nsl_kdd_{part}.csv", infer_schema_length=None)
-        for part in ("train", "test")
+        pl.read_csv(run.data / "csv" / f"nsl_kdd_{part}.csv", infer_schema_length=None) for part in ("train", "test")
     )
     detector = rangead.RangeAD(random_state=0).fit(train.filter(label="normal").drop("label"))
     detector.export_onnx(path := run.path("export", "table", suffix=".onnx"))
     test = test.sort(pl.col("label") != "normal")
     rows = test.drop("label").cast({pl.Int64: pl.Float64})
     return compare(
-        path,
-        [rows.to_dict()],
-        detector.report(rows).score,
-        -detector.offset_,
-        (test["label"] == "normal").sum(),
+        path, [rows.to_dict()], detector.report(rows).score, -detector.offset_, (test["label"] == "normal").sum()
     )
 
 
@@ -103,9 +93,7 @@ def overhead(run: Run, name: str) -> list[list]:
     """The plain graph is the guarded one, cut back to the model's own output."""
     paths = [exported(run, name, variant) for variant in ("rangead paper", "rangead")]
     graph, plain = onnx.load(paths[1]).graph, run.path("export", f"{name} plain", suffix=".onnx")
-    onnx.utils.extract_model(
-        paths[1], plain, [own.name for own in graph.input], [graph.output[0].name]
-    )
+    onnx.utils.extract_model(paths[1], plain, [own.name for own in graph.input], [graph.output[0].name])
     # Three sessions' threads would otherwise spin against each other.
     options = onnxruntime.SessionOptions()
     options.add_session_config_entry("session.force_spinning_stop", "1")
@@ -113,14 +101,9 @@ def overhead(run: Run, name: str) -> list[list]:
     for size in (1, 32):
         feed = {"x": np.random.default_rng(0).standard_normal((size, 3, 224, 224), np.float32)}
         if name == "DistilBERT":
-            feed = {
-                "input_ids": np.full((size, 32), 2000),
-                "attention_mask": np.ones((size, 32), int),
-            }
+            feed = {"input_ids": np.full((size, 32), 2000), "attention_mask": np.ones((size, 32), int)}
         own, *guarded = medians(
-            *(partial(session.run, None, feed) for session in sessions),
-            seconds=2 if run.quick else 50,
-            least=5,
+            *(partial(session.run, None, feed) for session in sessions), seconds=2 if run.quick else 50, least=5
         )
         rows.append([name, size, duration(own), *(over(each, own) for each in guarded)])
     return rows
@@ -135,38 +118,19 @@ def foreign_graph(run: Run) -> list[list]:
     def batches(name: str, step: int) -> list[dict]:
         texts = [row["text"] for row in text.lines(run, name)][::step]
         return [
-            dict(
-                tokenizer(
-                    texts[at : at + 16],
-                    padding=True,
-                    return_tensors="np",
-                    return_token_type_ids=True,
-                )
-            )
+            dict(tokenizer(texts[at : at + 16], padding=True, return_tensors="np", return_token_type_ids=True))
             for at in range(0, len(texts), 16)
         ]
 
     for title, own in (("all-MiniLM-L6-v2", path), ("the same, dynamically quantised", small)):
         monitor = rangead.fit(own, batches("sst2_train", 4))
-        normal, odd = (
-            monitor.score(batches("sst2_test", 4)),
-            monitor.score(batches("ood_agnews", 4)),
-        )
-        rows.append(
-            [
-                title,
-                monitor.neurons,
-                metrics(normal.score, odd.score)["auroc"],
-                normal.is_anomaly.mean(),
-            ]
-        )
+        normal, odd = (monitor.score(batches("sst2_test", 4)), monitor.score(batches("ood_agnews", 4)))
+        rows.append([title, monitor.neurons, metrics(normal.score, odd.score)["auroc"], normal.is_anomaly.mean()])
     return rows
 
 
 def main(run: Run) -> None:
-    rows = {
-        name: run.cached(("export", "agreement", name), agreement, run, name) for name in SUBJECTS
-    }
+    rows = {name: run.cached(("export", "agreement", name), agreement, run, name) for name in SUBJECTS}
     rows["NSL-KDD table"] = run.cached(("export", "agreement", "table"), table_agreement, run)
     show(
         "ONNX Runtime alone, against eager mode",
@@ -178,10 +142,7 @@ def main(run: Run) -> None:
         ["", "neurons", "AUROC", "false alarms"],
         run.cached(("export", "foreign"), foreign_graph, run) or [],
     )
-    tables = [
-        run.cached(("export", "speed", name), overhead, run, name)
-        for name in ("ResNet-18", "DistilBERT")
-    ]
+    tables = [run.cached(("export", "speed", name), overhead, run, name) for name in ("ResNet-18", "DistilBERT")]
     show(
         "A guarded graph over the plain one",
         ["", "batch", "plain", '`"paper"`', "default"],

@@ -24,9 +24,7 @@ class Run:
 
     def path(self, *key: object, suffix: str = ".json") -> Path:
         parts = [str(part).replace("/", "-") for part in key]
-        path = self.cache.joinpath(
-            "quick" if self.quick else "full", *parts[:-1], parts[-1] + suffix
-        )
+        path = self.cache.joinpath("quick" if self.quick else "full", *parts[:-1], parts[-1] + suffix)
         path.parent.mkdir(parents=True, exist_ok=True)
         return path
 
@@ -60,31 +58,17 @@ def metrics(normal: Any, anomalous: Any) -> Row:
 
 def mean_of(results: Iterable[Row | None]) -> Row | None:
     found = [result for result in results if result]
-    return (
-        {name: float(np.mean([result[name] for result in found])) for name in found[0]}
-        if found
-        else None
-    )
+    return {name: float(np.mean([result[name] for result in found])) for name in found[0]} if found else None
 
 
 def show(title: str, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     """Print a Markdown table."""
 
     def line(cells: Sequence[Any]) -> str:
-        texts = [
-            "–" if cell is None else f"{cell:.3f}" if isinstance(cell, float) else str(cell)
-            for cell in cells
-        ]
+        texts = ["–" if cell is None else f"{cell:.3f}" if isinstance(cell, float) else str(cell) for cell in cells]
         return f"| {' | '.join(texts)} |"
 
-    print(
-        f"\n### {title}\n",
-        line(header),
-        line(["---"] * len(header)),
-        *map(line, rows),
-        sep="\n",
-        flush=True,
-    )
+    print(f"\n### {title}\n", line(header), line(["---"] * len(header)), *map(line, rows), sep="\n", flush=True)
 
 
 def show_suites(title: str, results: dict[str, dict[str, Row | None]]) -> None:

@@ -19,18 +19,12 @@ def main(run: Run) -> None:
     for subject, targets in TARGETS.items():
         path = run.path("summary", subject)
         for suite, target in targets.items() if path.exists() else ():
-            areas = {
-                name: own["auroc"]
-                for name, own in json.loads(path.read_text())[suite].items()
-                if own
-            }
+            areas = {name: own["auroc"] for name, own in json.loads(path.read_text())[suite].items() if own}
             best = max((name for name in areas if not name.startswith("rangead")), key=areas.get)
             title = {"tables": suite, "DistilBERT": "text, DistilBERT", "TCN": "audio, TCN"}.get(
                 subject, f"{suite} images, {subject}"
             )
-            rows.append(
-                [title, areas["rangead"], areas["rangead paper"], areas[best], best, target]
-            )
+            rows.append([title, areas["rangead"], areas["rangead paper"], areas[best], best, target])
     show("Headline", ["suite", "rangead", "the paper's rule", "best peer", "", "target"], rows)
     if rows:
         plots.headline(run, rows)

@@ -45,8 +45,7 @@ def paths(run: Run, name: str) -> list[Path]:
 def read(files: list[Path]) -> Tensor:
     images = (Image.open(path).convert("RGB") for path in files)
     sized = (
-        own if own.size == (224, 224) else transforms.center_crop(transforms.resize(own, 256), 224)
-        for own in images
+        own if own.size == (224, 224) else transforms.center_crop(transforms.resize(own, 256), 224) for own in images
     )
     return torch.stack([transforms.to_tensor(image) for image in sized])
 
@@ -58,9 +57,7 @@ def wordnet_ids(run: Run, name: str) -> list[str]:
 def subject(run: Run, name: str) -> Subject:
     model, swin = timm.create_model(MODELS[name], pretrained=True).eval(), name == "Swin-T"
     head = model.get_classifier()
-    stages = (
-        list(model.layers) if swin else [model.layer1, model.layer2, model.layer3, model.layer4]
-    )
+    stages = list(model.layers) if swin else [model.layer1, model.layer2, model.layer3, model.layer4]
     watched = {f"stage {index}": stage for index, stage in enumerate(stages)} | {
         "last": model.norm if swin else model.layer4
     }
@@ -76,10 +73,7 @@ def subject(run: Run, name: str) -> Subject:
         # Swin-T is slow, so it gets every fourth image in each broken form.
         files = paths(run, own)[:: 4 if swin and own in BROKEN else 1]
         torch.manual_seed(0)
-        return (
-            {"x": BROKEN.get(own, normalised)(read(files[at : at + 4]))}
-            for at in range(0, len(files), 4)
-        )
+        return ({"x": BROKEN.get(own, normalised)(read(files[at : at + 4]))} for at in range(0, len(files), 4))
 
     def classes(own: str) -> Tensor:
         ids = wordnet_ids(run, own)
@@ -94,20 +88,11 @@ def subject(run: Run, name: str) -> Subject:
 
     @cache
     def gram() -> object:
-        stem = (
-            model.patch_embed
-            if swin
-            else nn.Sequential(model.conv1, model.bn1, model.act1, model.maxpool)
-        )
+        stem = model.patch_embed if swin else nn.Sequential(model.conv1, model.bn1, model.act1, model.maxpool)
         steps = [lambda x: channels_first(stages[0](stem(x)))]
-        steps += [
-            lambda x, own=own: channels_first(own(x.permute(0, 2, 3, 1) if swin else x))
-            for own in stages[1:]
-        ]
+        steps += [lambda x, own=own: channels_first(own(x.permute(0, 2, 3, 1) if swin else x)) for own in stages[1:]]
         labelled = zip(
-            (batch["x"] for batch in batches("imagenette_train")),
-            classes("imagenette_train").split(4),
-            strict=True,
+            (batch["x"] for batch in batches("imagenette_train")), classes("imagenette_train").split(4), strict=True
         )
         return fit_gram(steps, known_logits, len(known), labelled)
 
@@ -117,14 +102,9 @@ def subject(run: Run, name: str) -> Subject:
         if "imagenette_train/rangead" in found:
             features = [channels_first(outputs[f"stage {index}"]) for index in range(4)]
             with torch.no_grad():
-                found["imagenette_train/Gram"] = gram().predict_structured(
-                    known_logits(features[-1]), features
-                )
+                found["imagenette_train/Gram"] = gram().predict_structured(known_logits(features[-1]), features)
         for where in ("in", "after") if swin else ():
-            peaks = [
-                outputs[f"{where} {index}"].flatten(1, -2).amax(dim=1)
-                for index in range(len(blocks))
-            ]
+            peaks = [outputs[f"{where} {index}"].flatten(1, -2).amax(dim=1) for index in range(len(blocks))]
             found[where] = torch.cat(peaks, dim=1)
         return found | {
             "maps": channels_first(outputs["last"]).contiguous(),
@@ -144,25 +124,12 @@ def main(run: Run) -> None:
     for name in list(MODELS)[::-1]:
         own = subject(run, name)
         results = {
-            title: own.judge(
-                run, title, lambda of: unknown if of == "imagenet_sample" else slice(None)
-            )
+            title: own.judge(run, title, lambda of: unknown if of == "imagenet_sample" else slice(None))
             for title in SUITES
         }
         run.store(("summary", name), results)
         show_suites(name, results)
-        astronomy = [
-            [method, results["far"][method]["auroc ood_astronomy"]] for method in own.variants
-        ]
+        astronomy = [[method, results["far"][method]["auroc ood_astronomy"]] for method in own.variants]
         show(f"{name}: Imagenette against astronomy", ["", "AUROC"], astronomy)
-        rates.append(
-            [
-                name,
-                *own.false_alarms(run, "imagenette_train", "imagenette_val even", "imagenette_val"),
-            ]
-        )
-    show(
-        "False alarms on Imagenette at 1%",
-        ["", "calibrated on training rows", "on validation rows"],
-        rates,
-    )
+        rates.append([name, *own.false_alarms(run, "imagenette_train", "imagenette_val even", "imagenette_val")])
+    show("False alarms on Imagenette at 1%", ["", "calibrated on training rows", "on validation rows"], rates)

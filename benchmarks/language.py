@@ -24,10 +24,7 @@ GERMAN = (
 
 
 def measure(run: Run) -> dict[str, list]:
-    tokenizer, model = (
-        AutoTokenizer.from_pretrained(MODEL),
-        AutoModelForCausalLM.from_pretrained(MODEL).eval(),
-    )
+    tokenizer, model = (AutoTokenizer.from_pretrained(MODEL), AutoModelForCausalLM.from_pretrained(MODEL).eval())
     tokenizer.pad_token, random = tokenizer.eos_token, np.random.default_rng(0)
 
     def tokens(name: str, count: int) -> list[list[int]]:
@@ -42,8 +39,7 @@ def measure(run: Run) -> dict[str, list]:
 
     # The head's 50,257 logits are half of a pass, and the guard does not read them.
     monitor = rangead.fit_tokens(
-        model,
-        (own | {"logits_to_keep": 1} for own in batches(tokens("sst2_train", TRAINING_TEXTS))),
+        model, (own | {"logits_to_keep": 1} for own in batches(tokens("sst2_train", TRAINING_TEXTS)))
     )
 
     @torch.no_grad()
@@ -52,11 +48,7 @@ def measure(run: Run) -> dict[str, list]:
         results = []
         for batch in batches(sequences):
             output, report = monitor(**batch)
-            surprise = (
-                -output.logits[:, :-1]
-                .log_softmax(2)
-                .gather(2, batch["input_ids"][:, 1:, None])[:, :, 0]
-            )
+            surprise = -output.logits[:, :-1].log_softmax(2).gather(2, batch["input_ids"][:, 1:, None])[:, :, 0]
             for row, size in enumerate(batch["attention_mask"].sum(1)):
                 results.append(
                     (
@@ -82,9 +74,7 @@ def measure(run: Run) -> dict[str, list]:
     hosts = [own for own in test if len(own) >= 10][::3]
     code = " ".join(ast.unparse(ast.parse(inspect.getsource(heapq.merge)).body[0].body[1:]).split())
     donors = {
-        "the other English texts": [
-            own[1 : 1 + SPAN] for found in others.values() for own in found if len(own) > SPAN
-        ],
+        "the other English texts": [own[1 : 1 + SPAN] for found in others.values() for own in found if len(own) > SPAN],
         "German": sliding_window_view(tokenizer.encode(GERMAN), SPAN).tolist(),
         "Python code": sliding_window_view(tokenizer.encode(code), SPAN).tolist(),
     }
@@ -93,8 +83,7 @@ def measure(run: Run) -> dict[str, list]:
         """How often the highest score, the highest surprise and a random token lie in the span."""
         starts = [int(random.integers(2, len(own) - 2)) for own in hosts]
         spliced = [
-            own[:at] + spans[random.integers(len(spans))] + own[at:]
-            for own, at in zip(hosts, starts, strict=True)
+            own[:at] + spans[random.integers(len(spans))] + own[at:] for own, at in zip(hosts, starts, strict=True)
         ]
         hits = [
             [0 <= 1 + own[part].argmax() - at < SPAN for part in (2, 3)]
@@ -112,10 +101,7 @@ def measure(run: Run) -> dict[str, list]:
         "texts": found,
         "span": [[name, *pointing(spans)] for name, spans in donors.items()],
         "cache": [[f"{(cached - plain).nan_to_num().abs().max():.0e}"]],
-        "length": [
-            [name, *own.mean(axis=0)]
-            for name, own in zip(("short", "middle", "long"), thirds, strict=True)
-        ],
+        "length": [[name, *own.mean(axis=0)] for name, own in zip(("short", "middle", "long"), thirds, strict=True)],
     }
 
 

@@ -30,9 +30,7 @@ def recording(modules: dict[str, nn.Module]) -> Iterator[dict[str, Tensor]]:
     """The latest output of each module."""
     outputs: dict[str, Tensor] = {}
     handles = [
-        module.register_forward_hook(
-            lambda _, __, output, name=name: outputs.update({name: output})
-        )
+        module.register_forward_hook(lambda _, __, output, name=name: outputs.update({name: output}))
         for name, module in modules.items()
     ]
     yield outputs
@@ -40,9 +38,7 @@ def recording(modules: dict[str, nn.Module]) -> Iterator[dict[str, Tensor]]:
         handle.remove()
 
 
-def in_one_pass(
-    model: nn.Module, monitors: dict[str, Any], *args: Any, **kwargs: Any
-) -> dict[str, Tensor]:
+def in_one_pass(model: nn.Module, monitors: dict[str, Any], *args: Any, **kwargs: Any) -> dict[str, Tensor]:
     """Each monitor's scores. The monitors call one another, and only the last runs the model."""
     waiting, scores, forward = list(monitors.items()), {}, model.forward
 
@@ -67,9 +63,7 @@ def batched(score: Callable[[Tensor], Tensor], maps: Tensor) -> Tensor:
     return torch.cat([score(part).detach() for part in maps.split(128)])
 
 
-def feature_peers(
-    head: nn.Linear, maps: Tensor, classes: Tensor
-) -> dict[str, Callable[[Tensor], Tensor]]:
+def feature_peers(head: nn.Linear, maps: Tensor, classes: Tensor) -> dict[str, Callable[[Tensor], Tensor]]:
     """pytorch-ood's detectors, fitted on the normal rows' last feature maps."""
     tail, features = Tail(head).eval(), maps.mean(dim=(2, 3))
     on_features = {
@@ -79,9 +73,7 @@ def feature_peers(
     if classes.bincount().max() > 1:  # one row a class leaves no spread to estimate
         on_features["Mahalanobis"] = ood.Mahalanobis(None)
     vra = ood.VRA(nn.Identity(), tail).fit_feature_maps(maps, classes)
-    coverage = ood.NACUE(tail, [tail.maps]).fit(
-        [part.clone().requires_grad_() for part in maps.split(128)]
-    )
+    coverage = ood.NACUE(tail, [tail.maps]).fit([part.clone().requires_grad_() for part in maps.split(128)])
     peers = {
         "MSP": lambda part: ood.MaxSoftmax(None).predict_logits(tail(part)),
         "energy": lambda part: ood.EnergyBased(None).predict_logits(tail(part)),
@@ -98,9 +90,7 @@ def feature_peers(
 def input_peers(inputs: Tensor) -> dict[str, Callable[[Tensor], Any]]:
     """The paper's three separate detectors, on the flattened inputs."""
     fitted = {name: pyod(name, inputs.flatten(1).numpy(), None, 0) for name in INPUT_PEERS}
-    return {
-        name: lambda rows, own=own: own(rows.flatten(1).numpy()) for name, own in fitted.items()
-    }
+    return {name: lambda rows, own=own: own(rows.flatten(1).numpy()) for name, own in fitted.items()}
 
 
 class Call(nn.Module):
@@ -113,13 +103,6 @@ class Call(nn.Module):
 
 
 def fit_gram(
-    stages: Sequence[Callable[[Tensor], Tensor]],
-    head: Callable[[Tensor], Tensor],
-    classes: int,
-    batches: Iterable[Any],
+    stages: Sequence[Callable[[Tensor], Tensor]], head: Callable[[Tensor], Tensor], classes: int, batches: Iterable[Any]
 ) -> Any:
-    return (
-        ood.Gram(Call(head), [Call(stage) for stage in stages], classes)
-        .to("cpu")
-        .fit(list(batches))
-    )
+    return ood.Gram(Call(head), [Call(stage) for stage in stages], classes).to("cpu").fit(list(batches))

@@ -45,9 +45,7 @@ class Subject:
         path = run.path(*key, suffix=".safetensors")
         if f"{normal}/{variant}" not in self.monitors:
             if run.wants(*key):
-                with rangead.fit(
-                    self.model, self.batches(normal), **self.variants[variant]
-                ) as monitor:
+                with rangead.fit(self.model, self.batches(normal), **self.variants[variant]) as monitor:
                     monitor.save(path)
                 run.store(key, {})
             self.monitors[f"{normal}/{variant}"] = rangead.load(path, self.model)
@@ -57,14 +55,8 @@ class Subject:
         key = (self.name, "sets", name)
         path = run.path(*key, suffix=".pt")
         if run.wants(*key):
-            normals = {
-                suite.normal
-                for suite in self.suites.values()
-                if name in (suite.test, *suite.anomalous)
-            }
-            monitors = {
-                f"{n}/{v}": self.monitor(run, n, v) for n in sorted(normals) for v in self.variants
-            }
+            normals = {suite.normal for suite in self.suites.values() if name in (suite.test, *suite.anomalous)}
+            monitors = {f"{n}/{v}": self.monitor(run, n, v) for n in sorted(normals) for v in self.variants}
             parts = [
                 self.observe(batch, lambda batch=batch: in_one_pass(self.model, monitors, **batch))
                 for batch in self.batches(name)
@@ -80,34 +72,24 @@ class Subject:
         suite = self.suites[title]
         normal = self.observed(run, suite.normal)
         sets = [
-            {k: v[select(name)] for k, v in self.observed(run, name).items()}
-            for name in (suite.test, *suite.anomalous)
+            {k: v[select(name)] for k, v in self.observed(run, name).items()} for name in (suite.test, *suite.anomalous)
         ]
 
         def mean(scores: list[Any]) -> Row | None:
-            by_set = {
-                name: metrics(scores[0], own)
-                for name, own in zip(suite.anomalous, scores[1:], strict=True)
-            }
-            return (mean_of(by_set.values()) or {}) | {
-                f"auroc {name}": own["auroc"] for name, own in by_set.items()
-            }
+            by_set = {name: metrics(scores[0], own) for name, own in zip(suite.anomalous, scores[1:], strict=True)}
+            return (mean_of(by_set.values()) or {}) | {f"auroc {name}": own["auroc"] for name, own in by_set.items()}
 
         def peers() -> dict[str, Row | None]:
             fitted = {"maps": feature_peers(self.head, normal["maps"], self.classes(suite.normal))}
             if "inputs" in normal:
                 fitted["inputs"] = input_peers(normal["inputs"])
             return {
-                name: mean([peer(own[part]) for own in sets])
-                for part in fitted
-                for name, peer in fitted[part].items()
+                name: mean([peer(own[part]) for own in sets]) for part in fitted for name, peer in fitted[part].items()
             }
 
         prefix = f"{suite.normal}/"
         ours = {
-            part.removeprefix(prefix): mean([own[part] for own in sets])
-            for part in sets[0]
-            if part.startswith(prefix)
+            part.removeprefix(prefix): mean([own[part] for own in sets]) for part in sets[0] if part.startswith(prefix)
         }
         return ours | (run.cached((self.name, "peers", title), peers) or {})
 
@@ -117,9 +99,7 @@ class Subject:
         scores = self.observed(run, test)[f"{normal}/rangead"]
 
         def rates() -> list[float]:
-            with rangead.load(
-                run.path(self.name, normal, "rangead", suffix=".safetensors"), self.model
-            ) as other:
+            with rangead.load(run.path(self.name, normal, "rangead", suffix=".safetensors"), self.model) as other:
                 fresh = other.calibrate(self.batches(validation)).threshold
             unseen = scores[1::2] if validation == f"{test} even" else scores
             return [(unseen > cut).float().mean().item() for cut in (monitor.threshold, fresh)]

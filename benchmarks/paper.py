@@ -22,9 +22,7 @@ WIDTHS, WIDTH_STEPS = (10, 30, 100, 300, 1000, 3000), 60
 ABLATION_TABLES = 5  # the smallest
 CHECKPOINTS = (0, 1, 3, 10, 30, 100)
 BORDERS = [{"quantile": sigma} for sigma in (0, 0.001, 0.01, 0.1)]
-BORDERS += [
-    {"borders": kind, "factor": t} for kind in ("iqr", "extrema") for t in (0.001, 0.2, 0.9)
-]
+BORDERS += [{"borders": kind, "factor": t} for kind in ("iqr", "extrema") for t in (0.001, 0.2, 0.9)]
 PUBLISHED = {
     ("in", 0.01): (0.989, 0.963),
     ("after", 0.01): (0.992, 0.909),
@@ -34,29 +32,20 @@ PUBLISHED = {
 
 
 def at_width(width: int, epochs: int) -> partial:
-    return partial(
-        ours, method="paper", hidden_layer_sizes=(width, width), epochs=epochs, learning_rate=0.001
-    )
+    return partial(ours, method="paper", hidden_layer_sizes=(width, width), epochs=epochs, learning_rate=0.001)
 
 
 def trained(task: Task, width: int, steps: int) -> tuple[MLPClassifier, list[np.ndarray]]:
     """A classifier after `steps` steps of 200 rows, and the task's three sets, standardised."""
     scaler = StandardScaler().fit(task.train)
-    sets = [
-        scaler.transform(rows).astype(np.float32)
-        for rows in (task.train, task.normal, task.anomalous)
-    ]
+    sets = [scaler.transform(rows).astype(np.float32) for rows in (task.train, task.normal, task.anomalous)]
     rows = np.resize(np.random.default_rng(0).permutation(len(task.train)), 200 * steps)
-    return MLPClassifier((width, width), max_iter=1, random_state=0).fit(
-        sets[0][rows], task.target[rows]
-    ), sets
+    return MLPClassifier((width, width), max_iter=1, random_state=0).fit(sets[0][rows], task.target[rows]), sets
 
 
 def guarded(mlp: MLPClassifier, sets: list[np.ndarray], **options: object) -> Row:
     """The threshold is the paper's for its ablations: a tenth of the neurons."""
-    detector = rangead.RangeAD(
-        network=mlp, method="paper", neuron_fraction=0.1, random_state=0, **options
-    ).fit(sets[0])
+    detector = rangead.RangeAD(network=mlp, method="paper", neuron_fraction=0.1, random_state=0, **options).fit(sets[0])
     normal, anomalous = detector.report(sets[1]), detector.report(sets[2])
     return metrics(normal.score, anomalous.score) | {"false alarms": normal.is_anomaly.mean()}
 
@@ -64,9 +53,7 @@ def guarded(mlp: MLPClassifier, sets: list[np.ndarray], **options: object) -> Ro
 def ablations(task: Task) -> dict[str, list[Row]]:
     models = {width: trained(task, width, WIDTH_STEPS) for width in WIDTHS}
     sets = models[100][1]
-    mlp = MLPClassifier((100, 100), learning_rate_init=1e-30, max_iter=1, random_state=0).fit(
-        sets[0], task.target
-    )
+    mlp = MLPClassifier((100, 100), learning_rate_init=1e-30, max_iter=1, random_state=0).fit(sets[0], task.target)
     snapshots = [mlp]
     mlp = MLPClassifier((100, 100), random_state=0)
     for epoch in range(1, CHECKPOINTS[-1] + 1):
@@ -89,23 +76,9 @@ def swin(run: Run) -> None:
     normal, test, *odd = (torch.load(path, mmap=True) for path in paths)
     rows = []
     for (where, sigma), published in PUBLISHED.items():
-        monitor = rangead.fit(
-            torch.nn.Identity().eval(), normal[where], method="paper", quantile=sigma
-        )
-        found = [
-            metrics(monitor.score(test[where]).score, monitor.score(own[where]).score)["auroc"]
-            for own in odd
-        ]
-        rows.append(
-            [
-                f"{where}, σ = {sigma}",
-                monitor.neurons,
-                found[0],
-                published[0],
-                found[1],
-                published[1],
-            ]
-        )
+        monitor = rangead.fit(torch.nn.Identity().eval(), normal[where], method="paper", quantile=sigma)
+        found = [metrics(monitor.score(test[where]).score, monitor.score(own[where]).score)["auroc"] for own in odd]
+        rows.append([f"{where}, σ = {sigma}", monitor.neurons, found[0], published[0], found[1], published[1]])
     peers = run.cached(("Swin-T", "peers", "far"), dict)
     for name, published in {
         "IForest": (0.999, 0.498),
@@ -122,27 +95,16 @@ def swin(run: Run) -> None:
                 published[1],
             ]
         )
-    show(
-        "Swin-T, as in the paper", ["", "neurons", "illusions", "paper", "astronomy", "paper"], rows
-    )
+    show("Swin-T, as in the paper", ["", "neurons", "illusions", "paper", "astronomy", "paper"], rows)
 
 
 def main(run: Run) -> None:
     found = list(tasks(run, SUITES[0]))
-    methods = {
-        f"paper, width {width}": at_width(width, 2 if run.quick else epochs)
-        for width, epochs in EPOCHS.items()
-    }
-    peers = {
-        name: peer
-        for name, peer in PEERS.items()
-        if name not in ("LUNAR", "whitened KNN", "Mahalanobis")
-    }
+    methods = {f"paper, width {width}": at_width(width, 2 if run.quick else epochs) for width, epochs in EPOCHS.items()}
+    peers = {name: peer for name, peer in PEERS.items() if name not in ("LUNAR", "whitened KNN", "Mahalanobis")}
     results = per_task(run, SUITES[0], found, methods | peers)
     areas = {name: [own["auroc"] for own in each] for name, each in results.items() if all(each)}
-    ranks = dict(
-        zip(areas, rankdata(-np.array(list(areas.values())), axis=0).mean(axis=1), strict=True)
-    )
+    ranks = dict(zip(areas, rankdata(-np.array(list(areas.values())), axis=0).mean(axis=1), strict=True))
     ranks = dict(sorted(ranks.items(), key=lambda pair: pair[1]))
     # Nemenyi's critical difference at 5%.
     critical = studentized_range.ppf(0.95, len(ranks), np.inf) * np.sqrt(
@@ -159,17 +121,13 @@ def main(run: Run) -> None:
     each = [own for task in found if (own := run.cached(("ablations", task.name), ablations, task))]
     if each:
         means = {
-            name: [mean_of(column) for column in zip(*(own[name] for own in each), strict=True)]
-            for name in each[0]
+            name: [mean_of(column) for column in zip(*(own[name] for own in each), strict=True)] for name in each[0]
         }
         plots.ablations(run, means, WIDTHS, CHECKPOINTS, BORDERS)
         for name, settings in (("width", WIDTHS), ("epochs", CHECKPOINTS), ("borders", BORDERS)):
             show(
                 f"Ablation: {name}",
                 ["", "AUROC", "false alarms"],
-                [
-                    [own, mean["auroc"], mean["false alarms"]]
-                    for own, mean in zip(settings, means[name], strict=True)
-                ],
+                [[own, mean["auroc"], mean["false alarms"]] for own, mean in zip(settings, means[name], strict=True)],
             )
     swin(run)

@@ -22,32 +22,19 @@ def save(run: Run, figure: plt.Figure, name: str) -> None:
     plt.close(figure)
 
 
-def comparison(
-    run: Run, areas: dict[str, list[float]], ranks: dict[str, float], critical: float
-) -> None:
+def comparison(run: Run, areas: dict[str, list[float]], ranks: dict[str, float], critical: float) -> None:
     figure, (left, right) = plt.subplots(1, 2, figsize=(11, 4.5), sharey=True)
     names = list(ranks)[::-1]
-    left.boxplot(
-        [areas[name] for name in names], orientation="horizontal", tick_labels=names, showmeans=True
-    )
+    left.boxplot([areas[name] for name in names], orientation="horizontal", tick_labels=names, showmeans=True)
     left.set(xlabel="AUROC over the tables (triangle: mean)")
-    right.scatter(
-        [ranks[name] for name in names],
-        np.arange(len(names)) + 1,
-        c=list(map(colour, names)),
-        zorder=2,
-    )
+    right.scatter([ranks[name] for name in names], np.arange(len(names)) + 1, c=list(map(colour, names)), zorder=2)
     right.axvspan(min(ranks.values()), min(ranks.values()) + critical, alpha=0.15, color="grey")
     right.set(xlabel="mean rank (shaded: within the critical difference of the best)")
     save(run, figure, "paper-tables")
 
 
 def ablations(
-    run: Run,
-    means: dict[str, list[Row]],
-    widths: Sequence[int],
-    epochs: Sequence[int],
-    borders: Sequence[dict],
+    run: Run, means: dict[str, list[Row]], widths: Sequence[int], epochs: Sequence[int], borders: Sequence[dict]
 ) -> None:
     figure, (first, second, third) = plt.subplots(1, 3, figsize=(12, 3.2), sharey=True)
     first.semilogx(widths, [own["auroc"] for own in means["width"]], "o-", color=OURS)
@@ -60,12 +47,7 @@ def ablations(
             for mean, options in zip(means["borders"], borders, strict=True)
             if options.get("borders", "quantile") == kind
         ]
-        third.plot(
-            [mean["false alarms"] for mean in own],
-            [mean["auroc"] for mean in own],
-            "o-",
-            label=kind,
-        )
+        third.plot([mean["false alarms"] for mean in own], [mean["auroc"] for mean in own], "o-", label=kind)
     third.set_xscale("symlog", linthresh=1e-3)
     third.set(xlabel="false-positive rate at a tenth of the neurons")
     third.legend()
@@ -75,18 +57,10 @@ def ablations(
 def times(run: Run, points: dict[str, tuple[float, float, float]]) -> None:
     """For each method: AUROC, seconds to score, seconds to fit."""
     figure, both = plt.subplots(1, 2, figsize=(12, 4), sharey=True)
-    for index, (axes, label) in enumerate(
-        zip(both, ("seconds to score", "seconds to fit"), strict=True), 1
-    ):
+    for index, (axes, label) in enumerate(zip(both, ("seconds to score", "seconds to fit"), strict=True), 1):
         for name, point in points.items():
             axes.semilogx(point[index], point[0], "o", color=colour(name))
-            axes.annotate(
-                name,
-                (point[index], point[0]),
-                xytext=(4, 2),
-                textcoords="offset points",
-                fontsize=7,
-            )
+            axes.annotate(name, (point[index], point[0]), xytext=(4, 2), textcoords="offset points", fontsize=7)
         axes.set(xlabel=label)
     both[0].set(ylabel="AUROC on the paper's tables")
     save(run, figure, "paper-times")

@@ -13,9 +13,7 @@ from benchmarks.tables import compare, peers_for
 
 def rejection(task: Task, targets: np.ndarray, seed: int) -> list[float]:
     """The mean absolute error on all test rows and on the unflagged ones, and the share flagged."""
-    detector = rangead.RangeAD(task="regression", false_alarm_rate=0.05, random_state=seed).fit(
-        task.train, task.target
-    )
+    detector = rangead.RangeAD(task="regression", false_alarm_rate=0.05, random_state=seed).fit(task.train, task.target)
     rows = np.vstack([task.normal, task.anomalous])
     errors, flagged = (
         np.abs(detector.predict_target(rows) - targets) / task.target.std(),
@@ -26,9 +24,7 @@ def rejection(task: Task, targets: np.ndarray, seed: int) -> list[float]:
 
 def as_classes(task: Task) -> Task:
     edges = np.quantile(task.target, [0.2, 0.4, 0.6, 0.8])
-    return Task(
-        task.name, task.train, np.searchsorted(edges, task.target), task.normal, task.anomalous
-    )
+    return Task(task.name, task.train, np.searchsorted(edges, task.target), task.normal, task.anomalous)
 
 
 def held_out(path: Path, side: str) -> tuple[Task, np.ndarray]:
@@ -58,12 +54,7 @@ def main(run: Run) -> None:
     show_suites("Regression", results)
     errors = {
         path.stem: [
-            run.cached(
-                ("regression", path.stem, "rangead rejection", seed),
-                rejection,
-                *held_out(path, "top"),
-                seed,
-            )
+            run.cached(("regression", path.stem, "rangead rejection", seed), rejection, *held_out(path, "top"), seed)
             for seed in range(3)
         ]
         for path in paths

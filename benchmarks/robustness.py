@@ -19,39 +19,20 @@ def contaminated(task: Task, share: float) -> Task:
     normal = random.permutation(len(task.train))[: int(len(hidden) / SHARES[-1])]
     count = round(share * len(normal))
     target = None if task.target is None else task.target[np.concatenate([normal, normal[:count]])]
-    return replace(
-        task, train=np.vstack([task.train[normal], hidden[:count]]), target=target, anomalous=tested
-    )
+    return replace(task, train=np.vstack([task.train[normal], hidden[:count]]), target=target, anomalous=tested)
 
 
 def main(run: Run) -> None:
     rows = []
     for suite in (SUITES[0], SUITES[3]):
-        found = [
-            task
-            for task in tasks(run, suite)
-            if len(task.anomalous) >= 20 and len(task.train) >= 200
-        ]
+        found = [task for task in tasks(run, suite) if len(task.anomalous) >= 20 and len(task.train) >= 200]
         for name, method in METHODS.items():
             clean, *dirty = (
                 mean_of(
-                    run.cached(
-                        ("robustness", task.name, name, share),
-                        evaluate,
-                        method,
-                        contaminated(task, share),
-                        0,
-                    )
+                    run.cached(("robustness", task.name, name, share), evaluate, method, contaminated(task, share), 0)
                     for task in found
                 )["auroc"]
                 for share in SHARES
             )
-            rows.append(
-                [
-                    f"{suite} ({len(found)})",
-                    name,
-                    clean,
-                    *(f"{own:.3f} ({own - clean:+.3f})" for own in dirty),
-                ]
-            )
+            rows.append([f"{suite} ({len(found)})", name, clean, *(f"{own:.3f} ({own - clean:+.3f})" for own in dirty)])
     show("Anomalies hidden in the normal data", ["suite", "", "clean", "1%", "5%"], rows)

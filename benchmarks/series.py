@@ -32,12 +32,7 @@ def streams(run: Run, source: str) -> Iterator[Stream]:
 
 
 def ours(table: pl.DataFrame, start: int, seed: int, **options: object) -> np.ndarray:
-    return (
-        rangead.SeriesDetector(table.columns[0], seed=seed, **options)
-        .fit(table[:start])
-        .report(table)
-        .score[start:]
-    )
+    return rangead.SeriesDetector(table.columns[0], seed=seed, **options).fit(table[:start]).report(table).score[start:]
 
 
 def windowed(name: str, table: pl.DataFrame, start: int, seed: int) -> np.ndarray:
@@ -46,11 +41,7 @@ def windowed(name: str, table: pl.DataFrame, start: int, seed: int) -> np.ndarra
     if name == "PCA":
         from pyod.models.pca import PCA
 
-        return (
-            PCA()
-            .fit(windows[: start - WINDOW + 1])
-            .decision_function(windows[start - WINDOW + 1 :])
-        )
+        return PCA().fit(windows[: start - WINDOW + 1]).decision_function(windows[start - WINDOW + 1 :])
     return pyod(name, windows[: start - WINDOW + 1], None, seed)(windows[start - WINDOW + 1 :])
 
 
@@ -67,9 +58,7 @@ METHODS: dict[str, Callable[[pl.DataFrame, int, int], np.ndarray]] = {
     "rangead": ours,
     "rangead paper": partial(ours, method="paper"),
 }
-METHODS |= {f"windowed {name}": partial(windowed, name) for name in ("IForest", "KNN", "PCA")} | {
-    "LSTM": lstm
-}
+METHODS |= {f"windowed {name}": partial(windowed, name) for name in ("IForest", "KNN", "PCA")} | {"LSTM": lstm}
 
 
 def evaluate(method: str, table: pl.DataFrame, start: int, seed: int) -> Row:
@@ -85,13 +74,7 @@ def later_false_alarms(table: pl.DataFrame) -> float:
     odd = table["anomaly"].cast(bool) if "anomaly" in table.columns else pl.Series([False])
     table = table[: odd.arg_max() if odd.any() else None].drop(LABELS, strict=False)
     start = int(0.7 * len(table))
-    return float(
-        rangead.SeriesDetector(table.columns[0])
-        .fit(table[:start])
-        .report(table)
-        .is_anomaly[start:]
-        .mean()
-    )
+    return float(rangead.SeriesDetector(table.columns[0]).fit(table[:start]).report(table).is_anomaly[start:].mean())
 
 
 def simulated_false_alarms(steps: int) -> list[float]:
@@ -102,10 +85,7 @@ def simulated_false_alarms(steps: int) -> list[float]:
         wave = np.sin(np.arange(len(noise)) / 7)[:, None] + 0.1 * noise
         rates.append(
             [
-                rangead.SeriesDetector(seed=seed)
-                .fit(own[:steps])
-                .report(own[steps:])
-                .is_anomaly.mean()
+                rangead.SeriesDetector(seed=seed).fit(own[:steps]).report(own[steps:]).is_anomaly.mean()
                 for own in (noise, wave, lfilter([1], [1, -0.9], noise, axis=0))
             ]
         )
@@ -114,20 +94,14 @@ def simulated_false_alarms(steps: int) -> list[float]:
 
 def held_out_class(run: Run, name: str) -> dict[str, Row | None]:
     archive = np.load(run.data / "series" / f"{name}.npz")
-    values, labels, train = (
-        torch.tensor(archive["X"], dtype=torch.float32),
-        archive["y"],
-        archive["split"] == "train",
-    )
+    values, labels, train = (torch.tensor(archive["X"], dtype=torch.float32), archive["y"], archive["split"] == "train")
     odd = labels == np.random.default_rng(0).choice(np.unique(labels))
     sets = {"train": values[train & ~odd], "test": values[~train & ~odd], "odd": values[odd]}
     torch.manual_seed(0)
     stride = 1 + values.shape[2] // 100
     model = tcn(values.shape[1], len(np.unique(labels)) - 1, 4 * stride, stride, 32)
     epochs = max(2, (100 if run.quick else 600) * 32 // len(sets["train"]))
-    return trained_subject(run, f"UCR {name}", model, sets, labels[train & ~odd], epochs).judge(
-        run, "held out"
-    )
+    return trained_subject(run, f"UCR {name}", model, sets, labels[train & ~odd], epochs).judge(run, "held out")
 
 
 def main(run: Run) -> None:
@@ -143,19 +117,11 @@ def main(run: Run) -> None:
             for method in METHODS
         }
     show_suites("Sensor streams, point by point", results)
-    long = [
-        path
-        for path in files(run, "series", "*/*.csv")
-        if path.parent.name == "nab" or "free" in path.name
-    ]
+    long = [path for path in files(run, "series", "*/*.csv") if path.parent.name == "nab" or "free" in path.name]
     rates = [
         [
             path.stem,
-            run.cached(
-                ("later", path.stem, "rangead"),
-                later_false_alarms,
-                pl.read_csv(path, try_parse_dates=True),
-            ),
+            run.cached(("later", path.stem, "rangead"), later_false_alarms, pl.read_csv(path, try_parse_dates=True)),
         ]
         for path in long
     ]
@@ -170,15 +136,9 @@ def main(run: Run) -> None:
         [[f"{steps:,}", *own] for steps, own in simulated.items() if own],
     )
     sets = [
-        own
-        for path in files(run, "series")
-        if (own := run.cached(("ucr", path.stem), held_out_class, run, path.stem))
+        own for path in files(run, "series") if (own := run.cached(("ucr", path.stem), held_out_class, run, path.stem))
     ]
     show_suites(
         "Whole series",
-        {
-            "UCR, a class held out": {
-                name: mean_of(own.get(name) for own in sets) for name in (sets[0] if sets else ())
-            }
-        },
+        {"UCR, a class held out": {name: mean_of(own.get(name) for own in sets) for name in (sets[0] if sets else ())}},
     )

@@ -7,35 +7,20 @@ PROCESS = ["", "time", "peak memory"]
 SECTIONS = {
     "The range check, 2,000 neurons": (
         speed_models.range_check,
-        [
-            "rows",
-            "time",
-            "faster than torch",
-            "over one read",
-            "the same, for all of `monitor(x)`",
-        ],
+        ["rows", "time", "faster than torch", "over one read", "the same, for all of `monitor(x)`"],
     ),
     "Fitting": (speed_models.fitting, ["", "one plain pass", "`fit`"]),
-    "Generating with distilgpt2": (
-        speed_models.generation,
-        ["batch", "new tokens", "untouched", "guarded"],
-    ),
+    "Generating with distilgpt2": (speed_models.generation, ["batch", "new tokens", "untouched", "guarded"]),
     "The estimator, 50 columns": (speed_tables.estimator, ["", "time", "peers take"]),
     "The paper's methods in time": (speed_tables.paper_times, ["", "AUROC", "score", "fit"]),
     "Whole processes": (speed_tables.commands, PROCESS),
     "Memory of a long fit": (speed_tables.fit_memory, PROCESS),
-    "Scaling": (
-        speed_tables.scaling,
-        ["", "usual size", "one input", "usual", "time at 10×", "memory at 10×"],
-    ),
+    "Scaling": (speed_tables.scaling, ["", "usual size", "one input", "usual", "time at 10×", "memory at 10×"]),
 }
 
 
 def main(run: Run) -> None:
-    tables = [
-        run.cached(("speed", "overhead", name), speed_models.overhead, run, name)
-        for name in speed_models.MODELS
-    ]
+    tables = [run.cached(("speed", "overhead", name), speed_models.overhead, run, name) for name in speed_models.MODELS]
     show(
         "A monitor over the untouched model",
         ["", "batch", "untouched", '`"paper"`', "default"],

@@ -14,9 +14,9 @@ import rangead
 from benchmarks import images, language, text
 from benchmarks.harness import Run
 from benchmarks.timing import duration, medians, once, over, twin
-from rangead.core.kernels.check import check
-from rangead.core.kernels.memory import FLOAT32
-from rangead.core.result import report_buffer
+from rangead.kernels.check import check
+from rangead.kernels.memory import FLOAT32
+from rangead.kernels.packing import report_buffer
 
 Table = list[list]
 
@@ -41,15 +41,8 @@ def pretrained(name: str) -> nn.Module:
 
 
 # name: (model, inputs, batch sizes, seconds to spend on each size)
-MODELS: dict[
-    str, tuple[Callable[[], nn.Module], Callable[[int], Tensor], tuple[int, ...], float]
-] = {
-    "MLP 50-1000-1000": (
-        partial(mlp, 50, 1000, 1000, 10),
-        lambda rows: torch.randn(rows, 50),
-        (1, 256, 4096),
-        12,
-    ),
+MODELS: dict[str, tuple[Callable[[], nn.Module], Callable[[int], Tensor], tuple[int, ...], float]] = {
+    "MLP 50-1000-1000": (partial(mlp, 50, 1000, 1000, 10), lambda rows: torch.randn(rows, 50), (1, 256, 4096), 12),
     "ResNet-18": (partial(pretrained, "ResNet-18"), pictures, (1, 32), 60),
     "Swin-T": (partial(pretrained, "Swin-T"), pictures, (1, 32), 100),
     "DistilBERT, 32 tokens": (partial(pretrained, "DistilBERT"), token_ids, (1, 32), 45),
@@ -111,21 +104,10 @@ def range_check(_: Run) -> Table:
             check, FLOAT32, values.data_ptr(), size, 2000, borders.ctypes.data, 2000,
             report.buffer_info()[0], 0, 1, torch.get_num_threads,
         )  # fmt: skip
-        calls = (
-            kernel,
-            partial(monitor, values),
-            lambda own=values: ((own < low) | (own > high)).sum(1),
-            values.sum,
-        )
+        calls = (kernel, partial(monitor, values), lambda own=values: ((own < low) | (own > high)).sum(1), values.sum)
         ours, whole, expression, read = medians(*calls, seconds=1.5)
         rows.append(
-            [
-                size,
-                duration(ours),
-                f"{expression / ours:.0f}×",
-                f"{ours / read:.2f}×",
-                f"{expression / whole:.0f}×",
-            ]
+            [size, duration(ours), f"{expression / ours:.0f}×", f"{ours / read:.2f}×", f"{expression / whole:.0f}×"]
         )
     return rows
 
@@ -141,39 +123,25 @@ def fitting(run: Run) -> Table:
         model, plain, aside = pretrained(name).eval(), [], []
         batches = count // size // (10 if run.quick else 1)
 
-        def data(
-            model=model, inputs=inputs, size=size, batches=batches, plain=plain, aside=aside
-        ) -> Iterator[Tensor]:
+        def data(model=model, inputs=inputs, size=size, batches=batches, plain=plain, aside=aside) -> Iterator[Tensor]:
             for index in range(batches):
                 start, batch = time.perf_counter(), inputs(size)
                 plain += [once(model, batch)[0]] if index % 10 == 5 else []
                 aside.append(time.perf_counter() - start)
                 yield batch
 
-        whole, one_pass = (
-            once(rangead.fit, twin(model), data())[0] - sum(aside),
-            sum(plain) / len(plain) * batches,
-        )
-        rows.append(
-            [f"{name}, {batches * size:,} inputs", duration(one_pass), f"{whole / one_pass:.2f}×"]
-        )
+        whole, one_pass = (once(rangead.fit, twin(model), data())[0] - sum(aside), sum(plain) / len(plain) * batches)
+        rows.append([f"{name}, {batches * size:,} inputs", duration(one_pass), f"{whole / one_pass:.2f}×"])
     return rows
 
 
 def generation(run: Run) -> Table:
     model = transformers.AutoModelForCausalLM.from_pretrained(language.MODEL).eval()
-    monitor, rows = (
-        rangead.fit_tokens(twin(model), [{"input_ids": token_ids(100, 24), "logits_to_keep": 1}]),
-        [],
-    )
+    monitor, rows = (rangead.fit_tokens(twin(model), [{"input_ids": token_ids(100, 24), "logits_to_keep": 1}]), [])
     for size, tokens in ((1, 10), (1, 100), (10, 10))[: 1 if run.quick else None]:
-        prompt, options = (
-            token_ids(size, 16),
-            {"max_new_tokens": tokens, "min_new_tokens": tokens, "pad_token_id": 0},
-        )
+        prompt, options = (token_ids(size, 16), {"max_new_tokens": tokens, "min_new_tokens": tokens, "pad_token_id": 0})
         plain, guarded = medians(
-            *(partial(own.generate, prompt, **options) for own in (model, monitor)),
-            seconds=2 if run.quick else 60,
+            *(partial(own.generate, prompt, **options) for own in (model, monitor)), seconds=2 if run.quick else 60
         )
         rows.append([size, tokens, duration(plain), over(guarded, plain)])
     return rows

@@ -45,15 +45,12 @@ def estimator(run: Run) -> Table:
             [
                 title,
                 duration(own),
-                ", ".join(
-                    f"{name} {other / own:.1f}×" for name, other in zip(peers, others, strict=True)
-                ),
+                ", ".join(f"{name} {other / own:.1f}×" for name, other in zip(peers, others, strict=True)),
             ]
         )
 
     peers = {
-        name: pyod_detector(name, COLUMNS, 0).fit(train[:5000])
-        for name in ("KNN", "AutoEncoder", "IForest", "HBOS")
+        name: pyod_detector(name, COLUMNS, 0).fit(train[:5000]) for name in ("KNN", "AutoEncoder", "IForest", "HBOS")
     }
     for title, target in (("with y", classes[:5000]), ("without y", None)):
         detector = rangead.RangeAD(random_state=0).fit(train[:5000], target)
@@ -86,11 +83,7 @@ def estimator(run: Run) -> Table:
         activations = torch.randn(TEST_ROWS, 2 * width)
         checks.append(
             medians(
-                partial(
-                    rangead.fit(torch.nn.Identity().eval(), activations, method="paper"),
-                    activations,
-                ),
-                seconds=1,
+                partial(rangead.fit(torch.nn.Identity().eval(), activations, method="paper"), activations), seconds=1
             )[0]
         )
     fastest = pyod_detector("DeepSVDD", COLUMNS, 0).fit(train[:200])
@@ -112,9 +105,7 @@ def paper_times(run: Run) -> Table:
         f"paper, width {width}": at_width(width, epochs) for width, epochs in EPOCHS.items()
     }
     methods |= {name: PEERS[name] for name in PYOD}
-    cached = per_task(
-        Run(run.data, run.cache, run.plots, run.quick, only="^$"), SUITES[0], found, methods
-    )
+    cached = per_task(Run(run.data, run.cache, run.plots, run.quick, only="^$"), SUITES[0], found, methods)
     small, points = sorted(found, key=lambda task: len(task.train))[:1], {}
     for name, method in methods.items():
         if all(cached[name]):
@@ -123,15 +114,9 @@ def paper_times(run: Run) -> Table:
                 medians(partial(scorer, task.normal), seconds=0.1, least=1)[0]
                 for (_, scorer), task in zip(fits, small, strict=True)
             ]
-            points[name] = (
-                mean_of(cached[name])["auroc"],
-                np.mean(scoring),
-                np.mean([own for own, _ in fits]),
-            )
+            points[name] = (mean_of(cached[name])["auroc"], np.mean(scoring), np.mean([own for own, _ in fits]))
     plots.times(run, points)
-    return [
-        [name, point[0], duration(point[1]), duration(point[2])] for name, point in points.items()
-    ]
+    return [[name, point[0], duration(point[1]), duration(point[2])] for name, point in points.items()]
 
 
 def write_rows(path: Path, rows: int) -> Path:
@@ -184,27 +169,8 @@ def commands(run: Run) -> Table:
     for size in (usual // 10, usual):
         log, series = folder / f"log {size}.csv", folder / "series"
         pl.DataFrame(numbers(size, 7).round(4)).with_row_index("time").write_csv(log)
-        add(
-            f"`rangead fit --time`, {size:,} steps",
-            "-m",
-            "rangead",
-            "fit",
-            log,
-            "--time",
-            "time",
-            "-o",
-            series,
-        )
-        add(
-            f"`rangead score`, {size:,} steps",
-            "-m",
-            "rangead",
-            "score",
-            series,
-            log,
-            "-o",
-            folder / "out.csv",
-        )
+        add(f"`rangead fit --time`, {size:,} steps", "-m", "rangead", "fit", log, "--time", "time", "-o", series)
+        add(f"`rangead score`, {size:,} steps", "-m", "rangead", "score", series, log, "-o", folder / "out.csv")
     for name in ("IForest", "KNN", "AutoEncoder"):
         joblib.dump(pyod_detector(name, 10, 0).fit(pl.read_csv(normal).to_numpy()), folder / "peer")
         data = folder / f"{usual}.csv"
@@ -226,17 +192,12 @@ def scaling(run: Run) -> Table:
     def frame(rows: int):
         return (
             pl.DataFrame(numbers(rows, 13, rows))
-            .with_columns(
-                city=random.choice(list("abcdefg"), rows), kind=random.choice(["x", "y"], rows)
-            )
+            .with_columns(city=random.choice(list("abcdefg"), rows), kind=random.choice(["x", "y"], rows))
             .to_pandas()
         )
 
     model, table = mlp(37, 333, 3).eval(), rangead.RangeAD().fit(frame(5000))
-    monitor, series = (
-        rangead.fit(model, numbers(3000, 37)),
-        rangead.SeriesDetector().fit(numbers(5000, 7)),
-    )
+    monitor, series = (rangead.fit(model, numbers(3000, 37)), rangead.SeriesDetector().fit(numbers(5000, 7)))
     example, rows = torch.randn(2, 37), ({0: torch.export.Dim.DYNAMIC},)
     torch.onnx.export(model, (example,), folder / "mlp.onnx", dynamic_shapes=rows, verbose=False)
     graph = rangead.fit(folder / "mlp.onnx", numbers(3000, 37))
@@ -251,17 +212,9 @@ def scaling(run: Run) -> Table:
         "`Monitor.explain`, MLP": (monitor.explain, lambda rows: torch.randn(rows, 37), 100),
         "`OnnxMonitor.score`, MLP": (graph.score, partial(numbers, columns=37), 10_000),
         "`RangeAD.report`, pandas with categories": (table.report, frame, 10_000),
-        "`RangeAD.fit`, the same": (
-            rangead.RangeAD().fit,
-            lambda rows: frame(max(rows, 100)),
-            5000,
-        ),
+        "`RangeAD.fit`, the same": (rangead.RangeAD().fit, lambda rows: frame(max(rows, 100)), 5000),
         "`RangeAD.explain`": (table.explain, frame, 100),
-        "`write_report`": (
-            partial(rangead.write_report, folder / "page.html", table),
-            frame,
-            10_000,
-        ),
+        "`write_report`": (partial(rangead.write_report, folder / "page.html", table), frame, 10_000),
         "`SeriesDetector.fit`, 7 sensors": (
             rangead.SeriesDetector().fit,
             lambda rows: numbers(max(rows, 100), 7),
@@ -290,9 +243,7 @@ def scaling(run: Run) -> Table:
         times = medians(partial(call, inputs[0]), seconds=0.3)
         # Ten usual calls against one large one, so that both meet the same caches and load.
         tenfold, large = medians(
-            lambda call=call, own=inputs[1]: [call(own) for _ in range(10)],
-            partial(call, inputs[2]),
-            seconds=3,
+            lambda call=call, own=inputs[1]: [call(own) for _ in range(10)], partial(call, inputs[2]), seconds=3
         )
         times += [tenfold / 10, large]
         for own in inputs[1:]:

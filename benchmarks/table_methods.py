@@ -70,9 +70,7 @@ PEERS |= {"whitened KNN": partial(whitened, True), "Mahalanobis": partial(whiten
 
 def evaluate(method: Method, task: Task, seed: int) -> Row:
     rows = np.vstack([task.normal, task.anomalous])
-    order = np.random.default_rng(0).permutation(
-        len(rows)
-    )  # some peers compare test rows with each other
+    order = np.random.default_rng(0).permutation(len(rows))  # some peers compare test rows with each other
     try:
         scores = method(task.train, task.target, seed)(rows[order])[np.argsort(order)]
     except ValueError as error:

@@ -21,13 +21,7 @@ class Task:
     anomalous: np.ndarray
 
 
-def capped(
-    name: str,
-    train: np.ndarray,
-    target: np.ndarray | None,
-    normal: np.ndarray,
-    anomalous: np.ndarray,
-) -> Task:
+def capped(name: str, train: np.ndarray, target: np.ndarray | None, normal: np.ndarray, anomalous: np.ndarray) -> Task:
     random = np.random.default_rng(0)
     sets = zip((train, normal, anomalous), (TRAIN_ROWS, NORMAL_ROWS, ANOMALIES), strict=True)
     first, second, third = (np.sort(random.permutation(len(rows))[:cap]) for rows, cap in sets)
@@ -44,21 +38,13 @@ def held_out_classes(name: str, features: np.ndarray, classes: np.ndarray) -> It
     eligible = np.flatnonzero((sizes >= 20) & (sizes < 0.45 * len(classes)))
     for held in np.random.default_rng(0).permutation(eligible)[:2]:
         train, test = split(np.flatnonzero(classes != held), 0.7)
-        yield capped(
-            f"{name} {held}",
-            features[train],
-            classes[train],
-            features[test],
-            features[classes == held],
-        )
+        yield capped(f"{name} {held}", features[train], classes[train], features[test], features[classes == held])
 
 
 def files(run: Run, folder: str, pattern: str = "*.npz") -> list[Path]:
     found = sorted((run.data / folder).glob(pattern))
     if not found:
-        raise SystemExit(
-            f"No {pattern} in {run.data / folder}; docs/benchmarks.md says where to get them."
-        )
+        raise SystemExit(f"No {pattern} in {run.data / folder}; docs/benchmarks.md says where to get them.")
     return sorted(found, key=lambda path: path.stat().st_size)[:3] if run.quick else found
 
 

@@ -11,45 +11,28 @@ THREE_SEEDS = ("rangead", "IForest", "LODA", "CBLOF")
 SLOW = ("COF", "SOD", "LUNAR", "DeepSVDD")
 
 
-def per_task(
-    run: Run, suite: str, found: Iterable[Task], methods: dict[str, Method]
-) -> dict[str, list[Row | None]]:
+def per_task(run: Run, suite: str, found: Iterable[Task], methods: dict[str, Method]) -> dict[str, list[Row | None]]:
     results: dict[str, list[Row | None]] = {name: [] for name in methods}
     for task in found:
         for name, method in methods.items():
             seeds = range(3 if name in THREE_SEEDS and not run.quick else 1)
             results[name].append(
-                mean_of(
-                    run.cached((suite, task.name, name, seed), evaluate, method, task, seed)
-                    for seed in seeds
-                )
+                mean_of(run.cached((suite, task.name, name, seed), evaluate, method, task, seed) for seed in seeds)
             )
     return results
 
 
-def compare(
-    run: Run, suite: str, found: Iterable[Task], methods: dict[str, Method]
-) -> dict[str, Row | None]:
+def compare(run: Run, suite: str, found: Iterable[Task], methods: dict[str, Method]) -> dict[str, Row | None]:
     """Each method's mean over the tasks; None until it has run on nearly all of them."""
     results = per_task(run, suite, found, methods)
-    return {
-        name: mean_of(own) if own.count(None) <= len(own) // 10 else None
-        for name, own in results.items()
-    }
+    return {name: mean_of(own) if own.count(None) <= len(own) // 10 else None for name, own in results.items()}
 
 
 def peers_for(run: Run, suite: str) -> dict[str, Method]:
-    return {
-        name: peer
-        for name, peer in PEERS.items()
-        if name not in SLOW or (suite == SUITES[0] and not run.quick)
-    }
+    return {name: peer for name, peer in PEERS.items() if name not in SLOW or (suite == SUITES[0] and not run.quick)}
 
 
 def main(run: Run) -> None:
-    results = {
-        suite: compare(run, suite, tasks(run, suite), OURS | peers_for(run, suite))
-        for suite in SUITES
-    }
+    results = {suite: compare(run, suite, tasks(run, suite), OURS | peers_for(run, suite)) for suite in SUITES}
     run.store(("summary", "tables"), results)
     show_suites("Tables", results)

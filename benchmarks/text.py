@@ -20,13 +20,8 @@ def lines(run: Run, name: str) -> list[dict]:
     """Lower-cased, and sorted by length so that little time goes on padding."""
     with (run.data / "text" / f"{name}.jsonl").open() as file:
         rows = [json.loads(line) for line in file]
-    rows = [
-        rows[index]
-        for index in np.random.default_rng(0).permutation(len(rows))[: 300 if run.quick else None]
-    ]
-    return sorted(
-        (row | {"text": row["text"].lower()} for row in rows), key=lambda row: len(row["text"])
-    )
+    rows = [rows[index] for index in np.random.default_rng(0).permutation(len(rows))[: 300 if run.quick else None]]
+    return sorted((row | {"text": row["text"].lower()} for row in rows), key=lambda row: len(row["text"]))
 
 
 def subject(run: Run) -> Subject:
@@ -37,12 +32,7 @@ def subject(run: Run) -> Subject:
 
     def batches(name: str) -> Iterator[dict[str, Tensor]]:
         texts = [row["text"] for row in lines(run, name)]
-        options = {
-            "padding": True,
-            "truncation": True,
-            "return_tensors": "pt",
-            "return_token_type_ids": False,
-        }
+        options = {"padding": True, "truncation": True, "return_tensors": "pt", "return_token_type_ids": False}
         return (dict(tokenizer(texts[at : at + 8], **options)) for at in range(0, len(texts), 8))
 
     def observe(_: dict[str, Tensor], forward: Callable[[], Observed]) -> Observed:
@@ -62,8 +52,4 @@ def main(run: Run) -> None:
     run.store(("summary", "DistilBERT"), results)
     show_suites("DistilBERT", results)
     rates = own.false_alarms(run, "sst2_train", "sst2_dev", "sst2_test")
-    show(
-        "False alarms on SST-2 at 1%",
-        ["calibrated on training rows", "on validation rows"],
-        [rates],
-    )
+    show("False alarms on SST-2 at 1%", ["calibrated on training rows", "on validation rows"], [rates])

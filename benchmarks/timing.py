@@ -14,11 +14,7 @@ def medians(*calls: Callable[[], object], seconds: float = 2, least: int = 3) ->
     """Each call's median time. They take turns, in a shuffled order, so that all meet the same load."""
     for call in calls:
         call()
-    random, times, deadline = (
-        np.random.default_rng(0),
-        [[] for _ in calls],
-        time.perf_counter() + seconds,
-    )
+    random, times, deadline = (np.random.default_rng(0), [[] for _ in calls], time.perf_counter() + seconds)
     while len(times[0]) < least or time.perf_counter() < deadline:
         for index in random.permutation(len(calls)).tolist():
             start = time.perf_counter()
@@ -47,10 +43,7 @@ sys.exit(status != 0)
 def process(*words: object) -> tuple[float, float]:
     """Seconds and peak megabytes of `python WORDS`."""
     done = subprocess.run(
-        [sys.executable, "-c", _LAUNCHER, *map(str, words)],
-        capture_output=True,
-        text=True,
-        check=False,
+        [sys.executable, "-c", _LAUNCHER, *map(str, words)], capture_output=True, text=True, check=False
     )
     if done.returncode:
         raise RuntimeError(done.stderr)
@@ -64,9 +57,7 @@ def twin(model: nn.Module) -> nn.Module:
 
 
 def duration(seconds: float) -> str:
-    size, unit = next(
-        own for own in ((1, "s"), (1e-3, "ms"), (0, "µs")) if seconds >= 0.9995 * own[0]
-    )
+    size, unit = next(own for own in ((1, "s"), (1e-3, "ms"), (0, "µs")) if seconds >= 0.9995 * own[0])
     return f"{seconds / (size or 1e-6):.3g} {unit}"
 
 

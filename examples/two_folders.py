@@ -17,11 +17,7 @@ import rangead
 
 class Folder(Dataset):
     def __init__(self, folder: Path, transform) -> None:
-        self.paths = sorted(
-            path
-            for path in folder.rglob("*")
-            if path.suffix.lower() in Image.registered_extensions()
-        )
+        self.paths = sorted(path for path in folder.rglob("*") if path.suffix.lower() in Image.registered_extensions())
         self.transform = transform
 
     def __len__(self) -> int:

@@ -6,25 +6,13 @@ from torch import nn
 
 def mlp(inputs=8, width=32, outputs=3, inplace=False):
     return nn.Sequential(
-        nn.Linear(inputs, width),
-        nn.ReLU(inplace),
-        nn.Linear(width, width),
-        nn.ReLU(inplace),
-        nn.Linear(width, outputs),
+        nn.Linear(inputs, width), nn.ReLU(inplace), nn.Linear(width, width), nn.ReLU(inplace), nn.Linear(width, outputs)
     ).eval()
 
 
 def cnn(dims=2):
-    conv, norm, pool = (
-        getattr(nn, f"{name}{dims}d") for name in ("Conv", "BatchNorm", "AdaptiveAvgPool")
-    )
-    layers = [
-        conv(3, 6, 3, padding=1),
-        norm(6),
-        nn.ReLU(True),
-        conv(6, 10, 3, padding=1),
-        nn.ReLU(True),
-    ]
+    conv, norm, pool = (getattr(nn, f"{name}{dims}d") for name in ("Conv", "BatchNorm", "AdaptiveAvgPool"))
+    layers = [conv(3, 6, 3, padding=1), norm(6), nn.ReLU(True), conv(6, 10, 3, padding=1), nn.ReLU(True)]
     return nn.Sequential(*layers, pool(1), nn.Flatten(), nn.Linear(10, 4)).eval()
 
 
@@ -42,6 +30,18 @@ class Lambda(nn.Module):
         return self.function(self, x)
 
 
+class Pair(nn.Module):
+    """Its second input is optional."""
+
+    def __init__(self):
+        super().__init__()
+        self.net = mlp(4)
+        self.eval()
+
+    def forward(self, a, b=None):
+        return self.net(a if b is None else a + 5 * b.view(a.shape[0], -1))
+
+
 class Encoder(nn.Module):
     """Works out its padding mask inside, from the token ids."""
 
@@ -49,9 +49,7 @@ class Encoder(nn.Module):
         super().__init__()
         self.embed = nn.Embedding(50, 16)
         self.project = nn.Linear(16, 16)
-        self.encoder = nn.TransformerEncoder(
-            nn.TransformerEncoderLayer(16, 2, 24, batch_first=True), 2
-        )
+        self.encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 24, batch_first=True), 2)
         self.head = nn.Linear(16, 2)
         self.eval()
 
@@ -107,19 +105,10 @@ def translations(rows):
 def hugging_face(name, width=16):
     import transformers as hf
 
-    sizes = {
-        "vocab_size": 50,
-        "hidden_size": width,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 2,
-    }
+    sizes = {"vocab_size": 50, "hidden_size": width, "num_hidden_layers": 2, "num_attention_heads": 2}
     makers = {
-        "bert": lambda: hf.BertForSequenceClassification(
-            hf.BertConfig(**sizes, intermediate_size=24)
-        ),
-        "gpt2": lambda: hf.GPT2LMHeadModel(
-            hf.GPT2Config(**sizes, bos_token_id=1, eos_token_id=None, pad_token_id=0)
-        ),
+        "bert": lambda: hf.BertForSequenceClassification(hf.BertConfig(**sizes, intermediate_size=24)),
+        "gpt2": lambda: hf.GPT2LMHeadModel(hf.GPT2Config(**sizes, bos_token_id=1, eos_token_id=None, pad_token_id=0)),
         "opt": lambda: hf.OPTModel(hf.OPTConfig(**sizes, ffn_dim=24, word_embed_proj_dim=16)),
         "llama": lambda: hf.LlamaModel(hf.LlamaConfig(**sizes, intermediate_size=24)),
     }
@@ -129,10 +118,7 @@ def hugging_face(name, width=16):
 def texts(rows, length=12, low=2, high=25):
     """Token ids, padded on the right with 0."""
     mask = torch.arange(length) < torch.randint(4, length + 1, (rows, 1))
-    return {
-        "input_ids": torch.randint(low, high, (rows, length)) * mask,
-        "attention_mask": mask.long(),
-    }
+    return {"input_ids": torch.randint(low, high, (rows, length)) * mask, "attention_mask": mask.long()}
 
 
 def masked(batch, marker, pad=(0, 0)):
@@ -149,3 +135,18 @@ def assert_same_report(got, expected, tolerance=1e-3):
 
 def hooks_on(model):
     return sum(len(m._forward_hooks) + len(m._forward_pre_hooks) for m in model.modules())
+
+
+def exported(path, model, example, fixed=False, opset=17):
+    axes = {name: {0: "rows"} | ({1: "length"} if len(example) > 1 else {}) for name in example}
+    torch.onnx.export(
+        model,
+        (),
+        path,
+        kwargs=example,
+        input_names=list(example),
+        dynamic_axes=None if fixed else axes,
+        opset_version=opset,
+        dynamo=False,
+    )
+    return path

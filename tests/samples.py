@@ -24,9 +24,7 @@ def orders(rows=600, seed=0, start="2024-01-01"):
             "quantity": quantity,
             "price": price,
             "total": (quantity * price).round(2),
-            "discount": pl.Series(random.uniform(-5, 5, rows).round(1)).set(
-                pl.Series(random.random(rows) < 0.2), None
-            ),
+            "discount": pl.Series(random.uniform(-5, 5, rows).round(1)).set(pl.Series(random.random(rows) < 0.2), None),
             "remark": [f"call back about item {i} soon" for i in random.integers(9999, size=rows)],
         }
     )
@@ -47,15 +45,9 @@ def sensors(steps=3000, seed=0):
     pressure = np.sin(time / 7) + random.normal(0, 0.1, steps)
     moments = (np.datetime64("2024-01-01", "us") + time * 10**6).astype("datetime64[us]")
     return pl.DataFrame(
-        {
-            "time": moments,
-            "pressure": pressure,
-            "flow": 50 + 3 * pressure + random.normal(0, 0.2, steps),
-        }
+        {"time": moments, "pressure": pressure, "flow": 50 + 3 * pressure + random.normal(0, 0.2, steps)}
     )
 
 
 def python(code, **options):
-    return subprocess.run(
-        [sys.executable, "-c", code], check=True, capture_output=True, text=True, **options
-    ).stdout
+    return subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True, **options).stdout

@@ -22,6 +22,8 @@ import rangead
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# The code blocks of released docs, which must keep running unchanged.
+RELEASED = ROOT / "tests" / "released" / "0.1.0"
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
@@ -51,9 +53,7 @@ def run_page(page, cli):
     np.save("normal.npy", names["normal_data"].numpy())
     Path("folder").mkdir()
     new_table.write_parquet("folder/0.parquet")
-    torch.onnx.export(
-        model, (x,), "model.onnx", input_names=["input"], dynamic_axes={"input": [0]}, dynamo=False
-    )
+    torch.onnx.export(model, (x,), "model.onnx", input_names=["input"], dynamic_axes={"input": [0]}, dynamo=False)
     ran = 0
     for language, block in re.findall(r"```(python|sh)\n(.*?)```", page.read_text(), re.S):
         if language == "python":
@@ -66,11 +66,14 @@ def run_page(page, cli):
 
 
 @pytest.mark.parametrize(
-    "page",
-    [own for own in PAGES if "```python" in own.read_text() and own.name != "ray.md"],
-    ids=lambda own: own.name,
+    "page", [own for own in PAGES if "```python" in own.read_text() and own.name != "ray.md"], ids=lambda own: own.name
 )
 def test_docs(page, cli):
+    assert run_page(page, cli)
+
+
+@pytest.mark.parametrize("page", sorted(RELEASED.glob("*.md")), ids=lambda page: page.name)
+def test_the_examples_of_the_first_release(page, cli):
     assert run_page(page, cli)
 
 
@@ -94,9 +97,7 @@ def test_two_folders(tmp_path, monkeypatch, capsys):
     for folder, count in (("normal", 30), ("new", 3)):
         (tmp_path / folder).mkdir()
         for index in range(count):
-            Image.fromarray(random.integers(0, 255, (32, 32, 3), np.uint8)).save(
-                tmp_path / folder / f"{index}.png"
-            )
+            Image.fromarray(random.integers(0, 255, (32, 32, 3), np.uint8)).save(tmp_path / folder / f"{index}.png")
     Image.new("RGB", (40, 32), "white").save(tmp_path / "new" / "blank.JPG")
     runpy.run_path(ROOT / "examples/two_folders.py")["main"](
         tmp_path / "normal", tmp_path / "new", "", tmp_path / "report.html"
@@ -107,13 +108,9 @@ def test_two_folders(tmp_path, monkeypatch, capsys):
 @pytest.mark.skipif(not shutil.which("npm"), reason="needs Node.js")
 def test_node(tmp_path):
     folder = shutil.copytree(ROOT / "examples/node", tmp_path / "node")
-    subprocess.run(
-        ["npm", "install", "--ignore-scripts", "--no-audit", "--no-fund"], cwd=folder, check=True
-    )
+    subprocess.run(["npm", "install", "--ignore-scripts", "--no-audit", "--no-fund"], cwd=folder, check=True)
     monitor, rows = rangead.fit(mlp(4), torch.randn(500, 4)), [[0.1, 0.2, 0.3, 0.4], [9, 9, 9, 9]]
     monitor.export_onnx(folder / "guarded.onnx", torch.randn(2, 4))
-    answer = json.loads(
-        subprocess.check_output(["node", "score.js", "guarded.onnx", json.dumps(rows)], cwd=folder)
-    )
+    answer = json.loads(subprocess.check_output(["node", "score.js", "guarded.onnx", json.dumps(rows)], cwd=folder))
     assert answer["is_anomaly"] == [False, True]
     assert answer["score"] == pytest.approx(monitor(torch.tensor(rows))[1].score.tolist(), abs=1e-3)

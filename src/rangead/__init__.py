@@ -1,53 +1,41 @@
 """Tell a deployed neural network when an input is unlike the data it knows."""
 
 from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
+from rangead.version import __version__ as __version__
+
 if TYPE_CHECKING:
-    from rangead.api import fit, load
-    from rangead.core.drift import DriftAlarm
-    from rangead.core.explanation import Explanation
-    from rangead.core.result import Report
-    from rangead.report.page import write_report
-    from rangead.series.detector import SeriesDetector
-    from rangead.tabular.estimator import RangeAD
-    from rangead.torch.monitor import Monitor
-    from rangead.torch.tokens import fit_tokens
+    from rangead.api import fit as fit
+    from rangead.api import fit_tokens as fit_tokens
+    from rangead.api import load as load
+    from rangead.detector.report import Report as Report
+    from rangead.drift import DriftAlarm as DriftAlarm
+    from rangead.explanations.explanation import Explanation as Explanation
+    from rangead.guard import Guard as Guard
+    from rangead.onnx.monitor import OnnxMonitor as OnnxMonitor
+    from rangead.page.page import write_report as write_report
+    from rangead.series.detector import SeriesDetector as SeriesDetector
+    from rangead.tables.estimator import RangeAD as RangeAD
+    from rangead.torch.monitor import Monitor as Monitor
+    from rangead.torch.tokens import TokenMonitor as TokenMonitor
+else:
+    # Loaded on first use: torch, Numba and scikit-learn each take a while, and few callers need all.
+    _HOMES = dict(
+        fit="api", fit_tokens="api", load="api", Report="detector.report", DriftAlarm="drift",
+        Explanation="explanations.explanation", Guard="guard", OnnxMonitor="onnx.monitor",
+        write_report="page.page", SeriesDetector="series.detector", RangeAD="tables.estimator",
+        Monitor="torch.monitor", TokenMonitor="torch.tokens",
+    )  # fmt: skip
+    _ABSENT = tuple(extra for extra in ("onnx", "torch") if not find_spec(extra))
+    __all__ = [name for name, home in _HOMES.items() if not home.startswith(_ABSENT)]
 
-__version__ = "0.1.0"
-__all__ = [
-    "DriftAlarm",
-    "Explanation",
-    "Monitor",
-    "RangeAD",
-    "Report",
-    "SeriesDetector",
-    "fit",
-    "fit_tokens",
-    "load",
-    "write_report",
-]
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'rangead' has no attribute {name!r}")
+        globals()[name] = getattr(import_module(f"rangead.{_HOMES[name]}"), name)
+        return globals()[name]
 
-# Loaded on first use: torch, Numba and scikit-learn each take a while, and few callers need all.
-_HOMES = {
-    "fit": "api",
-    "load": "api",
-    "DriftAlarm": "core.drift",
-    "Explanation": "core.explanation",
-    "Report": "core.result",
-    "write_report": "report.page",
-    "SeriesDetector": "series.detector",
-    "RangeAD": "tabular.estimator",
-    "Monitor": "torch.monitor",
-    "fit_tokens": "torch.tokens",
-}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'rangead' has no attribute {name!r}")
-    return getattr(import_module(f"rangead.{_HOMES[name]}"), name)
-
-
-def __dir__() -> list[str]:
-    return __all__
+    def __dir__() -> list[str]:
+        return __all__

@@ -1,33 +1,45 @@
-"""`fit` and `load`, which hand over to the part that knows the model or the file."""
+"""`fit` and `load`, which hand over to the guard for the model or the file."""
+
+from __future__ import annotations
 
 import os
-from typing import Any
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any, Unpack, overload
 
-from rangead.core import archive
-from rangead.core.extras import require
-from rangead.core.files import PathLike
-from rangead.core.settings import Settings
+from rangead.fitting import Options
+from rangead.format import archive
+from rangead.support.atomic import PathLike
+
+if TYPE_CHECKING:
+    from torch.nn import Module
+
+    from rangead.drift import DriftAlarm
+    from rangead.onnx.monitor import OnnxMonitor
+    from rangead.series.detector import SeriesDetector
+    from rangead.tables.estimator import RangeAD
+    from rangead.torch.discovery import Layers
+    from rangead.torch.monitor import Monitor
+    from rangead.torch.tokens import TokenMonitor
+
+# Each token is a row, so a language model's neurons are capped to keep generation quick.
+TOKEN_NEURONS = 4096
+_GUARDS = dict(
+    torch="torch.monitor:Monitor", tokens="torch.tokens:TokenMonitor", onnx="onnx.monitor:OnnxMonitor",
+    table="tables.estimator:RangeAD", series="series.detector:SeriesDetector", drift="drift:DriftAlarm",
+)  # fmt: skip
 
 
-def fit(
-    model: Any,
-    normal_data: Any,
-    *,
-    method: str = "auto",
-    layers: Any = None,
-    quantile: float | None = None,
-    borders: str = "quantile",
-    factor: float | None = None,
-    false_alarm_rate: float | None = None,
-    confidence: float | None = None,
-    neuron_fraction: float | None = None,
-    contamination: float | None = None,
-    calibration: Any = None,
-    max_neurons: int | None = None,
-    max_rows: int | None = None,
-    shards: int | None = None,
-    seed: int = 0,
-) -> Any:
+class FitOptions(Options, total=False):
+    layers: Layers
+    calibration: Any
+    shards: int | None
+
+
+@overload
+def fit(model: PathLike, normal_data: Any, **options: Unpack[FitOptions]) -> OnnxMonitor: ...
+@overload
+def fit(model: Module, normal_data: Any, **options: Unpack[FitOptions]) -> Monitor: ...
+def fit(model: Any, normal_data: Any, **options: Unpack[FitOptions]) -> Any:
     """Record a model's normal ranges in one pass, and return a monitor that checks them.
 
     >>> import torch, rangead
@@ -59,62 +71,36 @@ def fit(
         shards: For a Ray dataset, the tasks to fit in; by default one for each core or GPU.
         seed: For the hold-out and the sample.
     """
-    settings = Settings(
-        method, quantile, borders, factor, false_alarm_rate, confidence, neuron_fraction,
-        contamination, max_neurons, max_rows, seed,
-    )  # fmt: skip
-    if isinstance(model, str | os.PathLike):
-        require("onnx", "onnx", "onnxruntime")
-        from rangead.onnx.monitor import fit_onnx
-
-        return fit_onnx(model, normal_data, layers, calibration, settings)
-    if type(normal_data).__module__.startswith("ray.data"):
-        from rangead.integrations.ray import fit_model
-
-        return fit_model(model, normal_data, layers, calibration, settings, shards)
-    from rangead.torch.fitting import fit_module
-
-    return fit_module(model, normal_data, layers, calibration, settings)
+    kind = "onnx" if isinstance(model, str | os.PathLike) else "torch"
+    return _guard_class(kind).fit(model, normal_data, **options)
 
 
+def fit_tokens(model: Module, normal_data: Any, **options: Unpack[FitOptions]) -> TokenMonitor:
+    """Guard a causal language model token by token.
+
+    `normal_data` yields batches with `input_ids` and perhaps `attention_mask`. The options are
+    those of `rangead.fit`; `max_neurons` is 4,096 by default. Whole sequences are held out.
+    """
+    return _guard_class("tokens").fit(model, normal_data, **{"max_neurons": TOKEN_NEURONS, **options})
+
+
+@overload
+def load(path: PathLike, model: None = None) -> RangeAD | SeriesDetector | DriftAlarm: ...
+@overload
+def load(path: PathLike, model: PathLike) -> OnnxMonitor: ...
+@overload
+def load(path: PathLike, model: Module) -> Monitor | TokenMonitor: ...
 def load(path: PathLike, model: Any = None) -> Any:
-    """Open a saved monitor (with the model it was fitted on), detector or drift alarm."""
+    """Open a saved monitor (with the model it was fitted on), detector or drift alarm.
+
+    Each class has a `load` of its own too, whose result an editor knows exactly.
+    """
     kind = archive.kind_of(path)
     if (model is not None) != (kind in ("torch", "tokens", "onnx")):
-        problem = (
-            "guards a model: call load(path, model)"
-            if model is None
-            else "needs no model: call load(path)"
-        )
+        problem = "guards a model: call load(path, model)" if model is None else "needs no model: call load(path)"
         raise ValueError(f"{path} {problem}.")
-    if kind == "torch":
-        from rangead.torch.monitor import Monitor, SavedMonitor
+    return _guard_class(kind).load(path) if model is None else _guard_class(kind).load(path, model)
 
-        saved = archive.read(path, SavedMonitor)
-        saved.plan.check_weights(model, path)
-        return Monitor(model, saved)
-    if kind == "tokens":
-        from rangead.torch.tokens import load_tokens
 
-        return load_tokens(path, model)
-    if kind == "onnx":
-        require("onnx", "onnx", "onnxruntime")
-        from rangead.onnx.monitor import load_onnx
-
-        return load_onnx(path, model)
-    if kind == "table":
-        from rangead.tabular.estimator import RangeAD
-        from rangead.tabular.model import TableModel
-
-        return RangeAD.from_model(archive.read(path, TableModel))
-    if kind == "series":
-        from rangead.series.detector import SeriesDetector
-
-        return SeriesDetector.load(path)
-    if kind == "drift":
-        from rangead.core.drift import DriftAlarm
-
-        return DriftAlarm.load(path)
-    raise ValueError(
-        f"{path} holds a kind of guard that this rangead does not know: {kind[:40]!r}."
-    )
+def _guard_class(kind: str) -> Any:
+    return resolve_name(f"rangead.{_GUARDS[kind]}")

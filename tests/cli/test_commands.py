@@ -16,9 +16,7 @@ from samples import changed, orders, python, sensors
 def fitted(cli):
     orders().write_csv("normal.csv")
     changed(orders(40, seed=1), 3, total=99_999.0).write_csv("new.csv")
-    return cli(
-        "fit", "normal.csv", "-o", "guard", "--target", "express", "--ignore", "discount,city"
-    )
+    return cli("fit", "normal.csv", "-o", "guard", "--target", "express", "--ignore", "discount,city")
 
 
 def rows_of(text):
@@ -29,66 +27,35 @@ def test_fit_tells_what_it_did_and_inspect_repeats_it(cli, fitted):
     assert "Left out column 'order_id': it is an identifier" in fitted.err
     assert cli("inspect", "guard").out == fitted.out
     facts = json.loads(cli("inspect", "guard", "--json").out)
-    assert facts["columns"] == {
-        "placed": "date",
-        "quantity": "number",
-        "price": "number",
-        "total": "number",
-    }
+    assert facts["columns"] == {"placed": "date", "quantity": "number", "price": "number", "total": "number"}
     assert (facts["target"], facts["false_alarm_rate"]) == ("express", 0.01)
 
 
 def test_score_keeps_every_cell_and_explains(cli, fitted):
     Path("new.csv").write_text(
-        Path("new.csv")
-        .read_text()
-        .replace("Lyon", '" 007\n""x"" "')
-        .replace(",99999.0,", ",9.9999E4,")
+        Path("new.csv").read_text().replace("Lyon", '" 007\n""x"" "').replace(",99999.0,", ",9.9999E4,")
     )
     summary = json.loads(cli("score", "guard", "new.csv", "-o", "out.csv", "--json").out)
     given, written = (rows_of(Path(name).read_text()) for name in ("new.csv", "out.csv"))
     assert [row[:9] for row in written] == given
     assert written[0][9:] == ["score", "p_value", "is_anomaly", "reasons", "prediction"]
     assert written[4][11] == "true" and written[4][12].startswith("total = 9.9999E4 (usually ")
-    assert (summary["rows"], summary["anomalies"]) == (
-        40,
-        sum(row[11] == "true" for row in written),
-    )
-    assert (
-        cli("score", "guard", "new.csv", "--fail-on-anomaly", code=3).out
-        == Path("out.csv").read_text()
-    )
+    assert (summary["rows"], summary["anomalies"]) == (40, sum(row[11] == "true" for row in written))
+    assert cli("score", "guard", "new.csv", "--fail-on-anomaly", code=3).out == Path("out.csv").read_text()
 
 
 def test_columns_match_by_name_and_a_missing_one_is_named(cli, fitted):
     table = pl.read_csv("new.csv")
     table[:, ::-1].with_columns(score=1).write_csv("reversed.csv")
-    scores = [
-        pl.read_csv(cli("score", "guard", name).out.encode())
-        for name in ("new.csv", "reversed.csv")
-    ]
+    scores = [pl.read_csv(cli("score", "guard", name).out.encode()) for name in ("new.csv", "reversed.csv")]
     assert scores[0]["score"].to_list() == scores[1]["rangead_score"].to_list()
     table.drop("price").write_csv("short.csv")
-    assert (
-        "Missing column: 'price'" in cli("score", "guard", "short.csv", "-o", "out.csv", code=1).err
-    )
+    assert "Missing column: 'price'" in cli("score", "guard", "short.csv", "-o", "out.csv", code=1).err
     assert not list(Path().glob("*out.csv*"))
 
 
 def test_formulas_stay_text(cli, fitted):
-    cells = [
-        "=1+1",
-        "+SUM(A1)",
-        "-2+3",
-        "@x",
-        " =cmd",
-        "\t=1",
-        "-5.5",
-        "+1e3",
-        "-1.234,5",
-        "-",
-        "a=b",
-    ]
+    cells = ["=1+1", "+SUM(A1)", "-2+3", "@x", " =cmd", "\t=1", "-5.5", "+1e3", "-1.234,5", "-", "a=b"]
     table = orders(len(cells)).with_columns(pl.Series("=head", cells))
     table.write_csv("new.csv")
     written = [row[9] for row in rows_of(cli("score", "guard", "new.csv").out)]
@@ -129,30 +96,14 @@ def test_no_command_overwrites_its_input(cli, fitted):
 def test_seed_and_rate(cli):
     orders().write_csv("normal.csv")
     cuts = [
-        json.loads(
-            cli(
-                "fit",
-                "normal.csv",
-                "-o",
-                "guard",
-                "--json",
-                "--seed",
-                seed,
-                "--false-alarm-rate",
-                0.05,
-            ).out
-        )
+        json.loads(cli("fit", "normal.csv", "-o", "guard", "--json", "--seed", seed, "--false-alarm-rate", 0.05).out)
         for seed in (1, 1, 2)
     ]
     assert cuts[0] == cuts[1] != cuts[2] and cuts[0]["false_alarm_rate"] == 0.05
     assert (
-        "needs 9,999 held-out rows"
-        in cli("fit", "normal.csv", "-o", "guard", "--false-alarm-rate", 1e-4, code=1).err
+        "needs 9,999 held-out rows" in cli("fit", "normal.csv", "-o", "guard", "--false-alarm-rate", 1e-4, code=1).err
     )
-    assert (
-        "Missing column: 'nope'"
-        in cli("fit", "normal.csv", "-o", "guard", "--ignore", "nope", code=1).err
-    )
+    assert "Missing column: 'nope'" in cli("fit", "normal.csv", "-o", "guard", "--ignore", "nope", code=1).err
 
 
 def test_a_file_with_only_a_header(cli, fitted):
@@ -162,31 +113,23 @@ def test_a_file_with_only_a_header(cli, fitted):
 
 
 def test_a_large_file_is_sampled_and_streamed(cli, monkeypatch):
-    monkeypatch.setattr("rangead.tabular.reading.BLOCK_BYTES", 20_000)
-    monkeypatch.setattr("rangead.tabular.fitting.SAMPLE_ROWS", 1000)
+    monkeypatch.setattr("rangead.files.reading.BLOCK_BYTES", 20_000)
+    monkeypatch.setattr("rangead.tables.fitting.SAMPLE_ROWS", 1000)
     orders(3000).write_csv("normal.csv")
     assert "a random 1,000 of the 3,000 rows" in cli("fit", "normal.csv", "-o", "guard").err
-    assert pl.read_csv(cli("score", "guard", "normal.csv").out.encode())[
-        "order_id"
-    ].to_list() == list(range(3000))
+    assert pl.read_csv(cli("score", "guard", "normal.csv").out.encode())["order_id"].to_list() == list(range(3000))
 
 
 def test_drift_in_time_ordered_rows(cli, fitted):
-    pl.concat(
-        [orders(500, seed=2), orders(300, seed=3).with_columns(pl.col("total") * 2)]
-    ).write_csv("new.csv")
-    drift = json.loads(
-        cli("score", "guard", "new.csv", "-o", "out.csv", "--time-ordered", "--json").out
-    )["drift"]
+    pl.concat([orders(500, seed=2), orders(300, seed=3).with_columns(pl.col("total") * 2)]).write_csv("new.csv")
+    drift = json.loads(cli("score", "guard", "new.csv", "-o", "out.csv", "--time-ordered", "--json").out)["drift"]
     assert 480 <= drift["since"] <= 520 and drift["percentile"] > 0.7
 
 
 def test_series(cli):
     sensors().write_csv("history.csv")
     changed(sensors(500, seed=1), 300, flow=70.0).reverse().write_csv("new.csv")
-    assert (
-        "sensors: pressure, flow" in cli("fit", "history.csv", "--time", "time", "-o", "guard").out
-    )
+    assert "sensors: pressure, flow" in cli("fit", "history.csv", "--time", "time", "-o", "guard").out
     result = cli("score", "guard", "new.csv")
     assert "not in the order of 'time'" in result.err
     row = pl.read_csv(result.out.encode()).row(199, named=True)
@@ -195,9 +138,7 @@ def test_series(cli):
 
 def test_a_killed_run_leaves_no_output(fitted):
     pl.concat([orders(2000)] * 200).write_csv("large.csv")
-    process = subprocess.Popen(
-        [sys.executable, "-m", "rangead", "score", "guard", "large.csv", "-o", "out.csv"]
-    )
+    process = subprocess.Popen([sys.executable, "-m", "rangead", "score", "guard", "large.csv", "-o", "out.csv"])
     while not any(path.stat().st_size for path in Path().glob(".out.csv*")):
         assert process.poll() is None
         time.sleep(0.005)
@@ -208,9 +149,7 @@ def test_a_killed_run_leaves_no_output(fitted):
 
 def test_help_loads_nothing_heavy():
     assert (
-        python(
-            "import rangead.cli.main, sys; print({'torch', 'numba', 'numpy', 'polars'} & set(sys.modules))"
-        )
+        python("import rangead.cli.main, sys; print({'torch', 'numba', 'numpy', 'polars'} & set(sys.modules))")
         == "set()\n"
     )
 

@@ -28,14 +28,12 @@ VARIANTS = {
     "missing as words": TABLE.write_csv(null_value="N/A"),
     "decomposed accents": CLEAN.replace("ö", "o\u0308"),
     "trailing separator": CLEAN.replace("\n", ",\n"),
-    "spreadsheet day numbers": TABLE.with_columns(
-        pl.col("placed").dt.epoch("s") / 86_400 + 25_569
-    ).write_csv(),
+    "spreadsheet day numbers": TABLE.with_columns(pl.col("placed").dt.epoch("s") / 86_400 + 25_569).write_csv(),
     "all quoted": TABLE.write_csv(quote_style="always"),
     "currency": with_total("${:,.2f}".format).write_csv(),
-    "grouped by points": with_total(
-        lambda total: f"{total:_.2f} €".replace(".", ",").replace("_", ".")
-    ).write_csv(separator=";", decimal_comma=True),
+    "grouped by points": with_total(lambda total: f"{total:_.2f} €".replace(".", ",").replace("_", ".")).write_csv(
+        separator=";", decimal_comma=True
+    ),
 } | {
     form: TABLE.with_columns(pl.col("placed").dt.strftime(form)).write_csv()
     for form in (
@@ -89,9 +87,7 @@ def test_an_ambiguous_date_is_not_guessed(cli, expected):
 
 
 def test_an_ambiguous_number_is_not_guessed(cli):
-    Path("other.csv").write_text(
-        "a;b\n" + "".join(f"{i % 7 + 1}.{i * 37 % 900 + 100};x\n" for i in range(50))
-    )
+    Path("other.csv").write_text("a;b\n" + "".join(f"{i % 7 + 1}.{i * 37 % 900 + 100};x\n" for i in range(50)))
     assert "--decimal" in cli("fit", "other.csv", "-o", "guard", code=1).err
     assert "Columns (number): a" in cli("fit", "other.csv", "-o", "guard", "--decimal", ",").out
 

@@ -35,10 +35,6 @@ def test_prometheus():
     report = monitor(torch.cat([torch.zeros(10, 8), torch.randn(40, 8) + 50]))[1]
     collector.observe(report)
     value = registry.get_sample_value
-    assert (
-        value("rangead_inputs_total"),
-        value("rangead_flagged_total"),
-        value("rangead_drift"),
-    ) == (50, 40, 1)
+    assert (value("rangead_inputs_total"), value("rangead_flagged_total"), value("rangead_drift")) == (50, 40, 1)
     assert value("rangead_score_bucket", {"le": str(float(f"{monitor.threshold:.4g}"))}) == 10
     assert value("rangead_outside_share_total", {"layer": "0 (input)"}) == 40

@@ -18,9 +18,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore:Left ou
 def run(path, feed):
     onnx.checker.check_model(path)
     session = onnxruntime.InferenceSession(path)
-    return dict(
-        zip([own.name for own in session.get_outputs()], session.run(None, feed), strict=True)
-    )
+    return dict(zip([own.name for own in session.get_outputs()], session.run(None, feed), strict=True))
 
 
 def assert_agrees(outputs, report):
@@ -32,13 +30,7 @@ def assert_agrees(outputs, report):
 
 def swin():
     return timm.models.SwinTransformer(
-        img_size=16,
-        patch_size=2,
-        window_size=4,
-        embed_dim=8,
-        depths=(1,),
-        num_heads=(1,),
-        num_classes=3,
+        img_size=16, patch_size=2, window_size=4, embed_dim=8, depths=(1,), num_heads=(1,), num_classes=3
     ).eval()
 
 
@@ -66,9 +58,7 @@ def test_exported_at_batch_two_runs_any_batch(make, shape, options, tmp_path):
         )
         assert list(outputs) == ["output", "score", "p_value", "is_anomaly"]
         sound = batch.flatten(1).isfinite().all(dim=1).numpy()
-        np.testing.assert_allclose(
-            outputs["output"][sound], expected.detach().numpy()[sound], atol=1e-4
-        )
+        np.testing.assert_allclose(outputs["output"][sound], expected.detach().numpy()[sound], atol=1e-4)
         assert_agrees(outputs, report)
 
 
@@ -88,17 +78,10 @@ def test_a_table_graph_takes_raw_columns(method, tmp_path):
     )
     with pytest.warns(UserWarning, match="'placed' as seconds since 1970"):
         detector.export_onnx(tmp_path / "table.onnx")
-    new = changed(
-        changed(changed(orders(60, seed=1), 0, city="Oslo"), 1, price=None),
-        2,
-        city="LYON",
-        total=1e9,
-    ).drop("express")
-    feed = (
-        new.with_columns(pl.col("placed").dt.epoch("s"))
-        .drop("order_id", "remark")
-        .cast({pl.Int64: pl.Float64})
+    new = changed(changed(changed(orders(60, seed=1), 0, city="Oslo"), 1, price=None), 2, city="LYON", total=1e9).drop(
+        "express"
     )
+    feed = new.with_columns(pl.col("placed").dt.epoch("s")).drop("order_id", "remark").cast({pl.Int64: pl.Float64})
     outputs = run(tmp_path / "table.onnx", {column.name: column.to_numpy() for column in feed})
     assert_agrees(outputs, detector.report(new))
     assert outputs["prediction"][3:].tolist() == detector.predict_target(new)[3:].tolist()

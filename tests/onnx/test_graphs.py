@@ -9,10 +9,12 @@ import pytest
 import skl2onnx
 import torch
 from models import (
+    Pair,
     Reader,
     Translator,
     assert_same_report,
     cnn,
+    exported,
     hugging_face,
     masked,
     mlp,
@@ -29,38 +31,17 @@ import rangead
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
-def exported(path, model, example, fixed=False, opset=17):
-    axes = {name: {0: "rows"} | ({1: "length"} if len(example) > 1 else {}) for name in example}
-    torch.onnx.export(
-        model,
-        (),
-        path,
-        kwargs=example,
-        input_names=list(example),
-        dynamic_axes=None if fixed else axes,
-        opset_version=opset,
-        dynamo=False,
-    )
-    return path
-
-
 def assert_guards(path, normal, tmp_path, **options):
     monitor = rangead.fit(path, normal, **options)
     new = np.concatenate([normal[:4], normal[4:7] + 20])
     outputs, report = monitor(new)
-    assert (
-        report.score[4:].min() > np.quantile(monitor.score(normal).score, 0.9)
-        and len(outputs[0]) == 7
-    )
+    assert report.score[4:].min() > np.quantile(monitor.score(normal).score, 0.9) and len(outputs[0]) == 7
     monitor.export_onnx(tmp_path / "guarded.onnx")
     session = onnxruntime.InferenceSession(tmp_path / "guarded.onnx")
     (given,) = session.get_inputs()
     rows = given.shape[0] if isinstance(given.shape[0], int) else 7
     np.testing.assert_allclose(
-        session.run(["score"], {given.name: new[:rows]})[0],
-        report.score[:rows],
-        rtol=1e-3,
-        atol=1e-3,
+        session.run(["score"], {given.name: new[:rows]})[0], report.score[:rows], rtol=1e-3, atol=1e-3
     )
     broken = new[:rows].copy()
     broken.reshape(-1)[1] = np.nan
@@ -71,63 +52,38 @@ def assert_guards(path, normal, tmp_path, **options):
 @pytest.mark.parametrize(("rows", "opset"), [(None, 17), (None, 9), (1, 17), (4, 11)])
 def test_fixed_batches_and_old_opsets(rows, opset, method, tmp_path):
     normal = torch.randn(201, 3, 6, 6)
-    path = exported(
-        tmp_path / "model.onnx", cnn(), {"input": normal[: rows or 2]}, bool(rows), opset
-    )
+    path = exported(tmp_path / "model.onnx", cnn(), {"input": normal[: rows or 2]}, bool(rows), opset)
     assert_guards(path, normal.numpy(), tmp_path, method=method)
 
 
 def test_external_weights_and_the_fingerprint(tmp_path):
     normal = torch.randn(300, 8).numpy()
-    paths = [
-        exported(tmp_path / f"{name}.onnx", mlp(), {"input": torch.randn(2, 8)}) for name in "ab"
-    ]
+    paths = [exported(tmp_path / f"{name}.onnx", mlp(), {"input": torch.randn(2, 8)}) for name in "ab"]
     onnx.save(onnx.load(paths[0]), paths[0], save_as_external_data=True, size_threshold=0)
     monitor = assert_guards(paths[0], normal, tmp_path)
     monitor.save(tmp_path / "guard")
-    assert_same_report(
-        rangead.load(tmp_path / "guard", paths[0]).score(normal), monitor.score(normal)
-    )
+    assert_same_report(rangead.load(tmp_path / "guard", paths[0]).score(normal), monitor.score(normal))
     with pytest.raises(ValueError, match="other weights"):
         rangead.load(tmp_path / "guard", paths[1])
 
 
 def test_dynamic_quantisation(method, tmp_path):
-    quantize_dynamic(
-        exported(tmp_path / "model.onnx", mlp(), {"input": torch.randn(2, 8)}),
-        tmp_path / "small.onnx",
-    )
-    assert (
-        assert_guards(
-            tmp_path / "small.onnx", torch.randn(300, 8).numpy(), tmp_path, method=method
-        ).neurons
-        >= 64
-    )
+    quantize_dynamic(exported(tmp_path / "model.onnx", mlp(), {"input": torch.randn(2, 8)}), tmp_path / "small.onnx")
+    assert assert_guards(tmp_path / "small.onnx", torch.randn(300, 8).numpy(), tmp_path, method=method).neurons >= 64
 
 
 def test_a_transformer_agrees_with_its_torch_monitor(method, tmp_path):
     model, normal, new = hugging_face("bert"), texts(200), texts(9, 20, high=50)
     monitor = rangead.fit(exported(tmp_path / "bert.onnx", model, texts(2)), normal, method=method)
-    assert_same_report(
-        monitor(**new)[1], rangead.fit(model, normal, method=method).score(new), 0.02
-    )
+    assert_same_report(monitor(**new)[1], rangead.fit(model, normal, method=method).score(new), 0.02)
 
 
 def test_scikit_learn_graphs_from_the_command_line_without_torch(tmp_path):
     rows = torch.randn(300, 5).numpy()
     np.save(tmp_path / "normal.npy", rows)
-    for name, model in (
-        ("mlp", MLPClassifier((20, 20), max_iter=5)),
-        ("tree", DecisionTreeClassifier()),
-    ):
-        onnx.save(
-            skl2onnx.to_onnx(model.fit(rows, (rows[:, 0] > 0) * 1), rows[:1]),
-            tmp_path / f"{name}.onnx",
-        )
-    assert (
-        assert_guards(tmp_path / "mlp.onnx", rows, tmp_path, method="paper", layers="Relu").neurons
-        == 40
-    )
+    for name, model in (("mlp", MLPClassifier((20, 20), max_iter=5)), ("tree", DecisionTreeClassifier())):
+        onnx.save(skl2onnx.to_onnx(model.fit(rows, (rows[:, 0] > 0) * 1), rows[:1]), tmp_path / f"{name}.onnx")
+    assert assert_guards(tmp_path / "mlp.onnx", rows, tmp_path, method="paper", layers="Relu").neurons == 40
     code = (
         "import sys; from rangead.cli.main import app;"
         "app('fit normal.npy --model mlp.onnx -o out.onnx'.split(), standalone_mode=False);"
@@ -173,9 +129,7 @@ def test_a_padding_mask_under_any_name(marker, tmp_path):
     np.testing.assert_allclose(scores, eager(**feed(new))[1].score, rtol=1e-3, atol=1e-3)
 
 
-@pytest.mark.parametrize(
-    "names", [["a", "b", "c"], ["input_ids", "attention_mask", "decoder_input_ids"]]
-)
+@pytest.mark.parametrize("names", [["a", "b", "c"], ["input_ids", "attention_mask", "decoder_input_ids"]])
 def test_an_encoders_mask_does_not_hide_the_decoders_positions(names, tmp_path):
     path, batch = tmp_path / "model.onnx", translations(4)
     axes = {name: {0: "rows"} for name in names}
@@ -184,3 +138,41 @@ def test_an_encoders_mask_does_not_hide_the_decoders_positions(names, tmp_path):
     before = monitor(*batch)[1].score
     batch[2][:, -1] = 49
     assert (monitor(*batch)[1].score != before).all()
+
+
+def graph_with(path, shift, form, words=("a", "b")):
+    """`Relu((x + shift) @ weights)`, with `shift` stored in one of three ways, and a table of words."""
+    make, floats = onnx.helper, onnx.TensorProto.FLOAT
+    stored = {
+        "raw": {"value": onnx.numpy_helper.from_array(np.float32([shift]))},
+        "listed": {"value": make.make_tensor("", floats, [1], [shift])},
+        "attribute": {"value_floats": [shift]},
+    }
+    nodes = [
+        make.make_node("Constant", [], ["shift"], **stored[form]),
+        make.make_node("Add", ["x", "shift"], ["moved"]),
+        make.make_node("MatMul", ["moved", "weights"], ["hidden"]),
+        make.make_node("Relu", ["hidden"], ["y"]),
+    ]
+    tensors = {"weights": np.eye(4, dtype=np.float32), "words": np.array(words, object)}
+    ends = [[make.make_tensor_value_info(name, floats, ["n", 4])] for name in "xy"]
+    graph = make.make_graph(nodes, "g", *ends, [onnx.numpy_helper.from_array(v, k) for k, v in tensors.items()])
+    onnx.save(make.make_model(graph, opset_imports=[make.make_opsetid("", 17)], ir_version=8), path)
+    return path
+
+
+@pytest.mark.parametrize("form", ["raw", "listed", "attribute"])
+def test_the_fingerprint_is_of_values_however_they_are_stored(form, tmp_path):
+    rows, guard, other = torch.randn(50, 4).numpy(), tmp_path / "guard", tmp_path / "other.onnx"
+    rangead.fit(graph_with(tmp_path / "model.onnx", 1.0, form), rows).save(guard)
+    assert python("import rangead; print(rangead.load('guard', 'model.onnx').neurons)", cwd=tmp_path) == "8\n"
+    assert rangead.load(guard, graph_with(other, 1.0, {"raw": "listed", "listed": "raw"}.get(form, form))).neurons == 8
+    for changed in ({"shift": 2.0}, {"shift": 1.0, "words": ("a", "c")}):
+        with pytest.raises(ValueError, match="other weights"):
+            rangead.load(guard, graph_with(other, form=form, **changed))
+
+
+def test_two_inputs_in_a_tuple_are_one_batch(tmp_path):
+    pair = {"a": torch.randn(200, 4), "b": torch.randn(200, 4)}
+    monitor = rangead.fit(exported(tmp_path / "model.onnx", Pair(), pair), tuple(pair.values()))
+    assert_same_report(monitor.score(tuple(pair.values())), monitor(**pair)[1])

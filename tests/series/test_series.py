@@ -14,10 +14,7 @@ def detector():
 def test_false_alarms_on_later_data():
     """The rate is a mean over histories; that of a single one is often four times as high or low."""
     rates = [
-        rangead.SeriesDetector("time")
-        .fit(sensors(4000, seed))
-        .report(sensors(8000, 10 + seed))
-        .is_anomaly
+        rangead.SeriesDetector("time").fit(sensors(4000, seed)).report(sensors(8000, 10 + seed)).is_anomaly
         for seed in range(6)
     ]
     assert np.mean(rates) < 0.025
@@ -27,27 +24,19 @@ def test_a_broken_relation_and_a_stuck_sensor_are_found(detector):
     new = sensors(1000, seed=2)
     step = pl.int_range(pl.len())
     new = new.with_columns(
-        flow=pl.when(step.is_between(300, 350))
-        .then(100 - pl.col("flow"))
-        .when(step > 700)
-        .then(50)
-        .otherwise("flow")
+        flow=pl.when(step.is_between(300, 350)).then(100 - pl.col("flow")).when(step > 700).then(50).otherwise("flow")
     )
     flagged = detector.report(new).is_anomaly
     assert flagged[305:350].all() and flagged[730:].all() and flagged[:300].mean() < 0.1
 
 
 def test_file_and_sample_by_sample_agree_and_nothing_looks_ahead(detector, monkeypatch):
-    new = changed(sensors(600, seed=3), 40, flow=None).filter(
-        ~pl.int_range(pl.len()).is_between(200, 400)
-    )
+    new = changed(sensors(600, seed=3), 40, flow=None).filter(~pl.int_range(pl.len()).is_between(200, 400))
     whole = detector.report(new).score.tolist()
     for table in (new, new.cast(pl.String)[:50]):
         detector.reset()
-        assert [detector.update(row).score[0] for row in table.iter_rows(named=True)] == whole[
-            : len(table)
-        ]
-    monkeypatch.setattr("rangead.series.model.CHUNK", 37)
+        assert [detector.update(row).score[0] for row in table.iter_rows(named=True)] == whole[: len(table)]
+    monkeypatch.setattr("rangead.series.source.BATCH_STEPS", 37)
     assert detector.report(new[:250]).score.tolist() == whole[:250]
     with pytest.raises(ValueError, match="older than the last"):
         detector.update(new.row(0, named=True))
@@ -57,20 +46,17 @@ def test_order_repeats_and_missing_readings(detector):
     new = sensors(300, seed=4)
     order = np.random.default_rng(0).permutation(300)
     with pytest.warns(UserWarning, match="not in the order"):
-        assert (
-            detector.report(new[order]).score.tolist() == detector.report(new).score[order].tolist()
-        )
+        assert detector.report(new[order]).score.tolist() == detector.report(new).score[order].tolist()
     with pytest.warns(UserWarning, match="1 rows repeat a timestamp"):
         detector.report(pl.concat([new, new[-1:]]))
-    assert str(detector.explain(changed(new, 150, flow=None))[150][0]).startswith("flow is missing")
+    assert str(detector.explain(changed(new, 150, flow=None))[150].columns[0]).startswith("flow is missing")
     with pytest.raises(ValueError, match="Row 8 has 'noon' in 'time'"):
         detector.report(changed(new, 7, time="noon"))
 
 
 def test_readings_that_often_go_missing_are_normal_unless_all_are():
     history = sensors().with_columns(
-        pl.when(pl.int_range(pl.len()) % every > 0).then(name)
-        for name, every in (("flow", 7), ("pressure", 1001))
+        pl.when(pl.int_range(pl.len()) % every > 0).then(name) for name, every in (("flow", 7), ("pressure", 1001))
     )
     with pytest.warns(UserWarning, match="Left out 3 rows"):
         detector = rangead.SeriesDetector("time").fit(history)
@@ -90,10 +76,7 @@ def test_a_trend_is_not_an_anomaly():
 def test_save_and_load(detector, tmp_path):
     detector.save(tmp_path / "guard")
     new = sensors(200, seed=5)
-    assert (
-        rangead.load(tmp_path / "guard").report(new).score.tolist()
-        == detector.report(new).score.tolist()
-    )
+    assert rangead.load(tmp_path / "guard").report(new).score.tolist() == detector.report(new).score.tolist()
     with pytest.raises(TypeError, match="not independent"):
         rangead.DriftAlarm(detector)
 
@@ -114,7 +97,7 @@ def test_a_wandering_sensor_does_not_drown_the_others():
 def test_times_of_day_order_a_series_unless_they_start_over():
     log = sensors(600).with_columns(pl.col("time").dt.strftime("%H:%M:%S"))
     detector = rangead.SeriesDetector("time").fit(log)
-    assert detector.model.interval == 1
+    assert detector.source.interval == 1
     with pytest.raises(ValueError, match="times of day that start over"):
         detector.report(pl.concat([log, log]))
 

@@ -17,10 +17,7 @@ import rangead
 
 
 def test_a_row_scores_the_same_alone_and_among_copies(method):
-    monitor, row = (
-        rangead.fit(cnn(), torch.randn(300, 3, 6, 6), method=method),
-        2 * torch.randn(1, 3, 6, 6),
-    )
+    monitor, row = (rangead.fit(cnn(), torch.randn(300, 3, 6, 6), method=method), 2 * torch.randn(1, 3, 6, 6))
     assert_same_report(monitor(row.repeat(200, 1, 1, 1))[1], monitor(row)[1][[0] * 200])
 
 
@@ -28,11 +25,7 @@ def test_training_mode_is_refused_and_statistics_stay():
     model, data = cnn(), torch.randn(100, 3, 6, 6) + 5
     monitor = rangead.fit(model, data)
     model[1].train()
-    for attempt in (
-        lambda: rangead.fit(model, data),
-        lambda: monitor(data),
-        lambda: monitor.score(data),
-    ):
+    for attempt in (lambda: rangead.fit(model, data), lambda: monitor(data), lambda: monitor.score(data)):
         with pytest.raises(ValueError, match=r"model\.eval\(\)"):
             attempt()
     assert not model[1].running_mean.any()
@@ -101,9 +94,7 @@ def test_odd_batch_shapes(method):
 def test_memory_does_not_grow_with_a_one_shot_generator():
     def peak(batches):
         tracemalloc.start()
-        monitor = rangead.fit(
-            model, (torch.randn(500, 8) for _ in range(batches)), method="paper", max_rows=2000
-        )
+        monitor = rangead.fit(model, (torch.randn(500, 8) for _ in range(batches)), method="paper", max_rows=2000)
         used = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         assert f"{batches * 500 - 399:,} rows" in str(monitor)
@@ -116,15 +107,9 @@ def test_memory_does_not_grow_with_a_one_shot_generator():
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
 def test_other_precisions(method, dtype):
-    monitor = rangead.fit(
-        mlp().to(dtype), torch.randn(5000, 8), method=method, false_alarm_rate=0.05
-    )
+    monitor = rangead.fit(mlp().to(dtype), torch.randn(5000, 8), method=method, false_alarm_rate=0.05)
     output, report = monitor(torch.randn(3000, 8, dtype=dtype))
-    assert (output.dtype, report.score.dtype, report.count.dtype) == (
-        dtype,
-        torch.float32,
-        torch.int64,
-    )
+    assert (output.dtype, report.score.dtype, report.count.dtype) == (dtype, torch.float32, torch.int64)
     assert 0.02 < report.is_anomaly.float().mean() < 0.075
 
 
@@ -186,9 +171,7 @@ def test_transformer_encoder_with_and_without_gradients(method, padded):
 
 def test_a_layer_that_is_never_called():
     model = Lambda(
-        lambda m, x: m.used(nn.functional.linear(x, m.idle.weight)),
-        idle=nn.Linear(8, 8),
-        used=nn.Linear(8, 4),
+        lambda m, x: m.used(nn.functional.linear(x, m.idle.weight)), idle=nn.Linear(8, 8), used=nn.Linear(8, 4)
     )
     assert "Skipped (never called; a parent may use its weights directly):\n  idle" in str(
         rangead.fit(model, torch.randn(50, 8))
@@ -253,15 +236,11 @@ def test_two_monitors_an_exception_and_nothing_left_behind():
 
 
 @pytest.mark.parametrize(
-    ("name", "pad"),
-    [("bert", (0, 59)), ("opt", (59, 0)), ("opt", (0, 59)), ("llama", (59, 0)), ("gpt2", (0, 59))],
+    ("name", "pad"), [("bert", (0, 59)), ("opt", (59, 0)), ("opt", (0, 59)), ("llama", (59, 0)), ("gpt2", (0, 59))]
 )
 def test_padding_does_not_change_the_score(method, name, pad):
     monitor = rangead.fit(hugging_face(name), texts(150), method=method)
-    alone = {
-        "input_ids": torch.randint(2, 50, (3, 5)),
-        "attention_mask": torch.ones(3, 5, dtype=torch.long),
-    }
+    alone = {"input_ids": torch.randint(2, 50, (3, 5)), "attention_mask": torch.ones(3, 5, dtype=torch.long)}
     padded = {key: nn.functional.pad(value, pad) for key, value in alone.items()}
     assert_same_report(monitor(**padded)[1], monitor(alone["input_ids"])[1])
 

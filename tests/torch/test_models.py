@@ -36,22 +36,8 @@ def experts(m, x):
     return m.head(hidden.view(len(x), -1, 12).mean(1))
 
 
-SWIN = {
-    "img_size": 32,
-    "window_size": 4,
-    "embed_dim": 8,
-    "depths": (2, 1),
-    "num_heads": (1, 2),
-    "num_classes": 3,
-}
-VIT = {
-    "img_size": 32,
-    "patch_size": 8,
-    "embed_dim": 12,
-    "depth": 2,
-    "num_heads": 2,
-    "num_classes": 3,
-}
+SWIN = {"img_size": 32, "window_size": 4, "embed_dim": 8, "depths": (2, 1), "num_heads": (1, 2), "num_classes": 3}
+VIT = {"img_size": 32, "patch_size": 8, "embed_dim": 12, "depth": 2, "num_heads": 2, "num_classes": 3}
 MODELS = {
     "mlp": (mlp, (8,)),
     "regressor": (lambda: nn.Sequential(mlp(outputs=1), nn.Flatten(0)), (8,)),
@@ -59,22 +45,14 @@ MODELS = {
     "conv2d": (cnn, (3, 6, 6)),
     "conv3d": (lambda: cnn(3), (3, 4, 4, 4)),
     "channels_last": (lambda: cnn().to(memory_format=torch.channels_last), (3, 6, 6)),
-    "tcn": (
-        lambda: nn.Sequential(nn.Conv1d(3, 7, 2), nn.ReLU(), nn.Conv1d(7, 7, 2, dilation=2)),
-        (3, 10),
-    ),
+    "tcn": (lambda: nn.Sequential(nn.Conv1d(3, 7, 2), nn.ReLU(), nn.Conv1d(7, 7, 2, dilation=2)), (3, 10)),
     "video": (lambda: Lambda(lambda m, x: m.net(x.flatten(0, 1)), net=cnn()), (2, 3, 4, 4)),
     "lstm": (lambda: nn.LSTM(5, 9, batch_first=True), (6, 5)),
-    "time_first_gru": (
-        lambda: Lambda(lambda m, x: m.rnn(x.transpose(0, 1)), rnn=nn.GRU(5, 9)),
-        (3, 5),
-    ),
+    "time_first_gru": (lambda: Lambda(lambda m, x: m.rnn(x.transpose(0, 1)), rnn=nn.GRU(5, 9)), (3, 5)),
     "packed_gru": (lambda: Lambda(packed, rnn=nn.GRU(5, 9), head=nn.Linear(9, 2)), (6, 5)),
     "cell": (lambda: Lambda(unrolled, cell=nn.GRUCell(5, 9), head=nn.Linear(9, 2)), (6, 5)),
     "experts": (
-        lambda: Lambda(
-            experts, embed=nn.Linear(5, 12), expert=nn.Linear(12, 12), head=nn.Linear(12, 2)
-        ),
+        lambda: Lambda(experts, embed=nn.Linear(5, 12), expert=nn.Linear(12, 12), head=nn.Linear(12, 2)),
         (30, 5),
     ),
     "vit": (lambda: timm.models.VisionTransformer(**VIT), (3, 32, 32)),
@@ -184,23 +162,13 @@ def test_models_with_several_inputs():
             return self.net(torch.cat([left, right], dim=1))
 
     left, right, y = torch.randn(200, 3), torch.randn(200, 5), np.zeros(200)
-    for batch in (
-        (left, right),
-        (left, right, y),
-        ((left, right), y),
-        {"left": left, "right": right},
-    ):
+    for batch in ((left, right), (left, right, y), ((left, right), y), {"left": left, "right": right}):
         assert rangead.fit(Pair().eval(), [batch])(left, right + 9)[1].is_anomaly.all()
 
 
 @pytest.mark.parametrize(
     ("data", "message"),
-    [
-        ([], "no rows"),
-        ("folder", "got str"),
-        ([["text"]], "got str"),
-        (torch.randn(1, 8), "at least 2"),
-    ],
+    [([], "no rows"), ("folder", "got str"), ([["text"]], "got str"), (torch.randn(1, 8), "at least 2")],
 )
 def test_unusable_data_is_named(data, message):
     with pytest.raises((ValueError, TypeError), match=message):
@@ -210,9 +178,7 @@ def test_unusable_data_is_named(data, message):
 def test_forked_loader_workers_can_score():
     monitor, x = rangead.fit(mlp(width=200), torch.randn(500, 8)), torch.randn(1000, 8)
     threads, expected = torch.get_num_threads(), monitor(x)[1].score
-    loader = DataLoader(
-        [x], None, collate_fn=lambda rows: monitor(rows)[1].score, num_workers=1, timeout=120
-    )
+    loader = DataLoader([x], None, collate_fn=lambda rows: monitor(rows)[1].score, num_workers=1, timeout=120)
     torch.testing.assert_close(next(iter(loader)), expected, rtol=1e-3, atol=1e-3)
     assert torch.get_num_threads() == threads
 

@@ -23,9 +23,7 @@ def test_false_alarm_rate_holds_over_200_fits(method, rows, rate):
 
 def test_p_value_counts_ties_against_an_alarm():
     calibration, new = torch.randn(150, 8), 1.5 * torch.randn(60, 8)
-    monitor = rangead.fit(
-        mlp(), torch.randn(300, 8), method="paper", calibration=calibration, false_alarm_rate=0.1
-    )
+    monitor = rangead.fit(mlp(), torch.randn(300, 8), method="paper", calibration=calibration, false_alarm_rate=0.1)
     reference, report = monitor.score(calibration).score, monitor.score(new)
     expected = (1 + (reference >= report.score[:, None]).sum(dim=1)) / 151
     torch.testing.assert_close(report.p_value, expected)

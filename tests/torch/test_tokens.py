@@ -10,10 +10,7 @@ import rangead
 def monitor():
     torch.manual_seed(0)
     return rangead.fit_tokens(
-        hugging_face("gpt2", 64),
-        texts(1500, 30),
-        calibration=texts(5000, 30),
-        false_alarm_rate=0.05,
+        hugging_face("gpt2", 64), texts(1500, 30), calibration=texts(5000, 30), false_alarm_rate=0.05
     )
 
 
@@ -25,12 +22,7 @@ def test_points_to_a_foreign_span(monitor):
     ids = torch.randint(2, 25, (8, 20))
     ids[:, 9:12] = torch.randint(25, 50, (8, 3))
     report = monitor(ids)[1]
-    assert (
-        report.token_is_anomaly[:, 9:12].float().mean()
-        > 0.6
-        > 0.2
-        > report.token_is_anomaly[:, :9].float().mean()
-    )
+    assert report.token_is_anomaly[:, 9:12].float().mean() > 0.6 > 0.2 > report.token_is_anomaly[:, :9].float().mean()
     assert report.p_value.max() < 0.2
     heat = sum(own.tokens for own in monitor.explain(ids))
     assert 9 <= heat.argmax() <= 11
@@ -38,30 +30,20 @@ def test_points_to_a_foreign_span(monitor):
 
 @pytest.mark.parametrize("length", [4, 12, 28])
 def test_the_flag_does_not_drift_with_length(monitor, length):
-    assert (
-        0.015 < monitor.score(torch.randint(2, 25, (1500, length))).is_anomaly.float().mean() < 0.1
-    )
+    assert 0.015 < monitor.score(torch.randint(2, 25, (1500, length))).is_anomaly.float().mean() < 0.1
 
 
 @pytest.mark.parametrize("sides", [(0, 7), (7, 0)])
 def test_padding(monitor, sides):
     ids = torch.randint(2, 50, (3, 6))
-    alone, padded = (
-        monitor(ids)[1],
-        monitor(pad(ids, sides), attention_mask=pad(torch.ones_like(ids), sides))[1],
-    )
+    alone, padded = (monitor(ids)[1], monitor(pad(ids, sides), attention_mask=pad(torch.ones_like(ids), sides))[1])
     same(padded.token_score, pad(alone.token_score, sides, value=torch.nan))
     same(padded.score, alone.score)
 
 
 @pytest.mark.parametrize(
     "options",
-    [
-        {},
-        {"use_cache": False},
-        {"do_sample": True, "num_return_sequences": 2},
-        {"eos_token_id": list(range(10, 40))},
-    ],
+    [{}, {"use_cache": False}, {"do_sample": True, "num_return_sequences": 2}, {"eos_token_id": list(range(10, 40))}],
 )
 def test_generate_scores_tokens_as_a_plain_pass_would(monitor, options):
     batch = {name: value.flip(1) for name, value in texts(4).items()}
@@ -91,10 +73,7 @@ def test_other_models_save_and_load(name, method, tmp_path):
     model, batch = hugging_face(name), texts(5, high=50)
     monitor = rangead.fit_tokens(model, texts(200), method=method)
     monitor.save(tmp_path / "guard")
-    same(
-        rangead.load(tmp_path / "guard", model)(**batch)[1].token_score,
-        monitor(**batch)[1].token_score,
-    )
+    same(rangead.load(tmp_path / "guard", model)(**batch)[1].token_score, monitor(**batch)[1].token_score)
 
 
 def test_calibrate_takes_another_rate():
@@ -103,9 +82,7 @@ def test_calibrate_takes_another_rate():
     assert monitor.false_alarm_rate == pytest.approx(0.1, abs=0.005)
 
 
-@pytest.mark.parametrize(
-    ("name", "reader"), [("gpt2", "mlp.c_fc"), ("opt", "fc1"), ("llama", "mlp.gate_proj")]
-)
+@pytest.mark.parametrize(("name", "reader"), [("gpt2", "mlp.c_fc"), ("opt", "fc1"), ("llama", "mlp.gate_proj")])
 def test_the_default_watches_the_residual_stream(name, reader):
     monitor = rangead.fit_tokens(hugging_face(name), texts(100))
     assert all(tap.name.endswith(f"{reader} (input)") for tap in monitor.detector.taps)

@@ -11,7 +11,8 @@ from rich.table import Table
 from sklearn.datasets import load_digits
 from torch import Tensor, nn
 
-import rangead
+from rangead.api import fit
+from rangead.page.page import write_report
 
 UNSEEN_DIGIT = 4
 
@@ -32,7 +33,7 @@ def run_demo(output: Path) -> None:
     with console.status(f"Training a small CNN on every digit but {UNSEEN_DIGIT}"):
         model = _train(train, labels[known][:900])
     with console.status("Guarding it (the first run also compiles the kernels)"):
-        monitor = rangead.fit(model, train, calibration=validation)
+        monitor = fit(model, train, calibration=validation)
     console.print("monitor = rangead.fit(model, train, calibration=validation)\n", style="bold")
     console.print(str(monitor), "", sep="\n", markup=False)
 
@@ -49,21 +50,13 @@ def run_demo(output: Path) -> None:
     with torch.no_grad():
         for name, inputs in trials.items():
             logits, report = monitor(inputs)
-            table.add_row(
-                name,
-                f"{logits.softmax(1).amax(1).mean():.0%}",
-                f"{report.is_anomaly.float().mean():.1%}",
-            )
+            table.add_row(name, f"{logits.softmax(1).amax(1).mean():.0%}", f"{report.is_anomaly.float().mean():.1%}")
         console.print(table)
         plain, guarded = _milliseconds(lambda: model(test), lambda: monitor(test))
-    console.print(
-        f"{len(test)} images take {plain:.1f} ms, and {guarded:.1f} ms guarded ({guarded / plain - 1:+.0%})."
-    )
+    console.print(f"{len(test)} images take {plain:.1f} ms, and {guarded:.1f} ms guarded ({guarded / plain - 1:+.0%}).")
 
     mixed = torch.cat([test, *(inputs[:6] for inputs in list(trials.values())[1:])])
-    rangead.write_report(
-        output, monitor, mixed, torch.arange(len(mixed)) >= len(test), title="Guarded digits"
-    )
+    write_report(output, monitor, mixed, torch.arange(len(mixed)) >= len(test), title="Guarded digits")
     console.print(f"Wrote {output}, with heat maps of the anomalies.", markup=False)
 
 
@@ -86,8 +79,8 @@ def _milliseconds(*calls: Callable[[], object]) -> list[float]:
     """Median times, with the calls interleaved so that both meet the same load."""
     times: list[list[float]] = [[] for _ in calls]
     for _ in range(30):
-        for call, own in zip(calls, times, strict=True):
+        for call, taken in zip(calls, times, strict=True):
             start = time.perf_counter()
             call()
-            own.append(1e3 * (time.perf_counter() - start))
-    return [statistics.median(own) for own in times]
+            taken.append(1e3 * (time.perf_counter() - start))
+    return list(map(statistics.median, times))

@@ -3,14 +3,16 @@
 import os
 import signal
 import sys
+import warnings
 from pathlib import Path
 from time import sleep
-from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
-import rangead
+from rangead.support.atomic import check_output
+from rangead.support.extras import require
+from rangead.version import __version__
 
 FAILED, FOUND = 1, 3
 
@@ -23,165 +25,122 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-Guard = Annotated[Path, Argument(help="A guard saved by `rangead fit`.")]
-Data = Annotated[
-    Path, Argument(help="A CSV, TSV, Parquet or Excel file, or a folder of Parquet files.")
-]
-Output = Annotated[Path, Option("--output", "-o", help="The file to write.")]
-Json = Annotated[bool, Option("--json", help="Print the summary as JSON.")]
-Encoding = Annotated[str, Option(help="The text encoding of a CSV file, such as cp1252 or utf-16.")]
-Sheet = Annotated[str | None, Option(help="The sheet to read, in a workbook with several.")]
-Decimal = Annotated[
-    str | None, Option(help="The decimal mark, . or , where the file does not show it.")
-]
-DayFirst = Annotated[
-    bool | None,
-    Option(
-        "--day-first/--month-first", help="How to read 01/02/2024, where the file does not show it."
-    ),
-]
-TimeOrdered = Annotated[
-    bool, Option("--time-ordered", help="The rows are in time order: test them for drift too.")
-]
+# Typer takes each option's default and help from these.
+GUARD = Argument(help="A guard saved by `rangead fit`.")
+DATA = Argument(help="A CSV, TSV, Parquet or Excel file, or a folder of Parquet files.")
+OUTPUT = Option(..., "--output", "-o", help="The file to write.")
+JSON = Option(False, "--json", help="Print the summary as JSON.")
+ENCODING = Option("utf-8", help="The text encoding of a CSV file, such as cp1252 or utf-16.")
+SHEET = Option(None, help="The sheet to read, in a workbook with several.")
+DECIMAL = Option(None, help="The decimal mark, . or , where the file does not show it.")
+DAY_FIRST = Option(None, "--day-first/--month-first", help="How to read 01/02/2024, if in doubt.")
+TIME_ORDERED = Option(False, "--time-ordered", help="The rows are in time order: test for drift too.")
 
 
 def _show_version(wanted: bool) -> None:
     if wanted:
-        print(rangead.__version__)
+        print(__version__)
         raise typer.Exit
 
 
 @app.callback()
-def _options(
-    version: Annotated[
-        bool, Option("--version", callback=_show_version, help="Print the version.")
-    ] = False,
-) -> None:
+def _options(_: bool = Option(False, "--version", callback=_show_version, help="Print it.")) -> None:
     pass
 
 
 @app.command()
 def fit(
-    data: Data,
-    output: Output,
-    target: Annotated[
-        str | None, Option(help="A column for the network to learn: classes or a number.")
-    ] = None,
-    ignore: Annotated[
-        list[str] | None,
-        Option(help="A column to leave out. Repeat it, or separate names by commas."),
-    ] = None,
-    keep: Annotated[
-        list[str] | None, Option(help="A column to use although it looks like an identifier.")
-    ] = None,
-    time: Annotated[
-        str | None, Option(help="Treat the rows as a sensor series, ordered by this column.")
-    ] = None,
-    model: Annotated[
-        Path | None, Option(help="Guard this ONNX model; DATA is its inputs, as .npy or .npz.")
-    ] = None,
-    false_alarm_rate: Annotated[
-        float | None, Option(help="The share of normal rows to flag.  [default: 0.01]")
-    ] = None,
-    confidence: Annotated[
-        float | None, Option(help="Make that rate an upper bound with this probability.")
-    ] = None,
-    method: Annotated[str, Option(help="auto, or paper.")] = "auto",
-    seed: Annotated[int, Option(help="For the hold-out and the network.")] = 0,
-    encoding: Encoding = "utf-8",
-    sheet: Sheet = None,
-    decimal: Decimal = None,
-    day_first: DayFirst = None,
-    as_json: Json = False,
+    data: Path = DATA,
+    output: Path = OUTPUT,
+    target: str | None = Option(None, help="A column for the network to learn: classes or a number."),
+    ignore: list[str] = Option([], help="Columns to leave out, one by one or separated by commas."),
+    keep: list[str] = Option([], help="A column to use although it looks like an identifier."),
+    time: str | None = Option(None, help="Treat the rows as a sensor series, ordered by this column."),
+    model: Path | None = Option(None, help="Guard this ONNX model; DATA is its inputs (.npy, .npz)."),
+    false_alarm_rate: float | None = Option(None, help="The share of normal rows to flag; 0.01."),
+    confidence: float | None = Option(None, help="Make that rate a bound with this probability."),
+    method: str = Option("auto", help="auto, or paper."),
+    seed: int = Option(0, help="For the hold-out and the network."),
+    encoding: str = ENCODING,
+    sheet: str | None = SHEET,
+    decimal: str | None = DECIMAL,
+    day_first: bool | None = DAY_FIRST,
+    as_json: bool = JSON,
 ) -> None:
     """Learn what is normal from a file of normal records."""
-    from rangead.cli import fitting, source
-    from rangead.core.settings import Settings
+    from rangead.cli import fitting
+    from rangead.files import TableFile
+    from rangead.fitting import Settings
 
-    source.check_output(output, data, model)
-    settings = Settings(method, false_alarm_rate=false_alarm_rate, confidence=confidence, seed=seed)
+    check_output(output, data, model)
+    settings = Settings.of(dict(method=method, false_alarm_rate=false_alarm_rate, confidence=confidence, seed=seed))
     if (bool(target) + bool(time) + bool(model)) > 1 or (model and (ignore or keep)):
-        raise typer.BadParameter(
-            "--target, --time and --model exclude each other; --model takes no columns."
-        )
+        raise typer.BadParameter("--target, --time and --model exclude each other; --model takes no columns.")
     if model:
         fitting.fit_onnx_file(model, data, output, settings, as_json)
     else:
-        rows = source.Source(data, encoding, sheet, decimal, day_first)
-        fitting.fit_file(rows, output, target, time, ignore or [], keep or [], settings, as_json)
+        file = TableFile(data, encoding, sheet, decimal, day_first)
+        fitting.fit_file(file, output, target, time, (ignore, keep), settings, as_json)
 
 
 @app.command()
 def score(
-    guard: Guard,
-    data: Data,
-    output: Annotated[
-        Path | None,
-        Option(
-            "--output",
-            "-o",
-            help="A .csv, .tsv, .parquet, .xlsx or .jsonl file.  [default: CSV on standard output]",
-        ),
-    ] = None,
-    time_ordered: TimeOrdered = False,
-    fail_on_anomaly: Annotated[
-        bool, Option("--fail-on-anomaly", help="Exit with 3 if a row is flagged or the rows drift.")
-    ] = False,
-    ray: Annotated[
-        bool,
-        Option(
-            "--ray",
-            help="Score Parquet files on Ray (at RAY_ADDRESS, or a local one) into a new folder.",
-        ),
-    ] = False,
-    encoding: Encoding = "utf-8",
-    sheet: Sheet = None,
-    decimal: Decimal = None,
-    day_first: DayFirst = None,
-    as_json: Json = False,
+    guard: Path = GUARD,
+    data: Path = DATA,
+    output: Path | None = Option(
+        None, "--output", "-o", help="A .csv, .tsv, .parquet, .xlsx or .jsonl file; else CSV is printed."
+    ),
+    time_ordered: bool = TIME_ORDERED,
+    fail_on_anomaly: bool = Option(False, "--fail-on-anomaly", help="Exit with 3 on a flag or drift."),
+    ray: bool = Option(False, "--ray", help="Score Parquet files on Ray, into a new folder."),
+    encoding: str = ENCODING,
+    sheet: str | None = SHEET,
+    decimal: str | None = DECIMAL,
+    day_first: bool | None = DAY_FIRST,
+    as_json: bool = JSON,
 ) -> None:
     """Add score, p_value, is_anomaly and reasons to each row."""
-    from rangead.cli import scoring, source
+    from rangead.cli.scoring import Run
+    from rangead.files import TableFile
 
     if output is None and (as_json or ray):
         raise typer.BadParameter("--json and --ray need --output.")
     if ray and time_ordered:
         raise typer.BadParameter("--ray scores rows in no fixed order, so it cannot test drift.")
-    source.check_output(output, data, guard)
-    rows = source.Source(data, encoding, sheet, decimal, day_first)
-    if scoring.score_file(guard, rows, output, time_ordered, ray, as_json) and fail_on_anomaly:
+    check_output(output, data, guard)
+    run = Run(guard, TableFile(data, encoding, sheet, decimal, day_first), time_ordered, ray)
+    run.score(output)
+    run.show(as_json)
+    if run.found and fail_on_anomaly:
         raise typer.Exit(FOUND)
 
 
 @app.command()
 def report(
-    guard: Guard,
-    data: Data,
-    output: Output,
-    labels: Annotated[
-        str | None,
-        Option(help="A column that marks known anomalies; adds ROC and precision-recall curves."),
-    ] = None,
-    normal_label: Annotated[
-        str | None, Option(help="Its value for normal rows.  [default: 0, false, no or normal]")
-    ] = None,
-    time_ordered: TimeOrdered = False,
-    encoding: Encoding = "utf-8",
-    sheet: Sheet = None,
-    decimal: Decimal = None,
-    day_first: DayFirst = None,
-    as_json: Json = False,
+    guard: Path = GUARD,
+    data: Path = DATA,
+    output: Path = OUTPUT,
+    labels: str | None = Option(None, help="A column that marks known anomalies; adds ROC curves."),
+    normal_label: str | None = Option(None, help="Its value for normal rows; 0, false, no or normal."),
+    time_ordered: bool = TIME_ORDERED,
+    encoding: str = ENCODING,
+    sheet: str | None = SHEET,
+    decimal: str | None = DECIMAL,
+    day_first: bool | None = DAY_FIRST,
+    as_json: bool = JSON,
 ) -> None:
     """Write one HTML page about the rows: scores, top anomalies and their reasons."""
-    from rangead.cli import scoring, source
+    from rangead.cli.scoring import Run
+    from rangead.files import TableFile
 
-    source.check_output(output, data, guard)
-    rows = source.Source(data, encoding, sheet, decimal, day_first)
-    scoring.report_file(guard, rows, output, labels, normal_label, time_ordered, as_json)
+    check_output(output, data, guard)
+    run = Run(guard, TableFile(data, encoding, sheet, decimal, day_first), time_ordered)
+    run.report(output, labels, normal_label)
+    run.show(as_json)
 
 
 @app.command()
-def inspect(guard: Guard, as_json: Json = False) -> None:
+def inspect(guard: Path = GUARD, as_json: bool = JSON) -> None:
     """Show a saved guard's columns, layers and threshold."""
     from rangead.cli import guards
 
@@ -190,22 +149,21 @@ def inspect(guard: Guard, as_json: Json = False) -> None:
 
 @app.command()
 def export(
-    guard: Guard,
-    output: Output,
-    model: Annotated[
-        Path | None, Option(help="The ONNX model, for a guard that was fitted on one.")
-    ] = None,
+    guard: Path = GUARD,
+    output: Path = OUTPUT,
+    model: Path | None = Option(None, help="The ONNX model, for a guard that was fitted on one."),
 ) -> None:
     """Write a guard as one ONNX graph that needs nothing of rangead to run."""
-    from rangead.cli import guards, source
+    from rangead.cli import guards
 
-    source.check_output(output, guard, model)
+    check_output(output, guard, model)
     guards.export_guard(guard, model, output)
 
 
 @app.command()
-def demo(output: Output = Path("rangead-demo.html")) -> None:
+def demo(output: Path = Option("rangead-demo.html", "--output", "-o")) -> None:
     """Train a small CNN on handwritten digits, guard it, and try to fool it."""
+    require("torch", "torch")
     from rangead.cli.demo import run_demo
 
     run_demo(output)
@@ -218,7 +176,9 @@ def main() -> None:
     if sys.argv[1:2] in (["score"], ["report"]):
         os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     try:
-        app()
+        with warnings.catch_warnings(action="always", category=UserWarning):
+            warnings.showwarning = lambda message, *_, **__: print(f"note: {message}", file=sys.stderr)
+            app()
     except (ValueError, LookupError, OSError, ModuleNotFoundError) as error:
         print(f"error: {error}", file=sys.stderr)
         # A thread of Arrow's that is still reading ahead would abort a process that is shutting down.

@@ -5,8 +5,8 @@ from typing import Any, Self
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
-from rangead.core.extras import require
-from rangead.tabular.estimator import RangeAD
+from rangead.support.extras import require
+from rangead.tables.estimator import RangeAD
 
 require("pyod", "pyod")
 from pyod.models.base import BaseDetector  # noqa: E402
@@ -20,9 +20,7 @@ class RangeADDetector(BaseDetector):
         estimator: A `RangeAD` whose options to use.
     """
 
-    def __init__(
-        self, contamination: float = 0.1, estimator: RangeAD | None = None, random_state: Any = None
-    ) -> None:
+    def __init__(self, contamination: float = 0.1, estimator: RangeAD | None = None, random_state: Any = None) -> None:
         super().__init__(contamination=contamination)
         self.estimator = estimator
         self.random_state = random_state

@@ -1,16 +1,15 @@
 """rangead as a pytorch-ood detector."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
-import torch
-from torch import Tensor, nn
+from rangead.api import FitOptions, fit
+from rangead.support.extras import require
 
-import rangead
-from rangead.core.extras import require
-
-require("pytorch-ood", "pytorch_ood")
+require("pytorch-ood", "torch", "pytorch_ood")
+import torch  # noqa: E402
 from pytorch_ood.api import Detector, RequiresFittingException  # noqa: E402
+from torch import Tensor, nn  # noqa: E402
 
 
 class RangeADDetector(Detector):
@@ -21,12 +20,12 @@ class RangeADDetector(Detector):
 
     requires_fit = True
 
-    def __init__(self, model: nn.Module, **options: Any) -> None:
+    def __init__(self, model: nn.Module, **options: Unpack[FitOptions]) -> None:
         self.model, self.options = model, options
         self.monitor: Any = None
 
     def fit(self, data_loader: Iterable[Any]) -> Self:
-        self.monitor = rangead.fit(self.model, _known(data_loader), **self.options)
+        self.monitor = fit(self.model, _known(data_loader), **self.options)
         return self
 
     @torch.no_grad()

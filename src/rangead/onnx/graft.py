@@ -1,40 +1,28 @@
 """Adding pooling and the verdict to a graph, and writing it."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Container, Sequence
 from itertools import groupby
 from operator import itemgetter
 
 import numpy as np
 import onnx
 
-from rangead.core.detector import Detector
-from rangead.core.expression import Expression
-from rangead.core.files import PathLike, atomic_path
-from rangead.core.taps import Tap
+from rangead.detector import Detector, Expression
+from rangead.models.plan import ModelTap
 from rangead.onnx.symbols import Builder, Symbol
+from rangead.support.atomic import PathLike, atomic_path
 
-MOST_BANDS, NARROWEST_BAND = 16, 64
-MAX_BYTES = 2**31 - 2**24
+MOST_BANDS, NARROWEST_BAND = 16, 64  # enough for any thread count, and wide enough for vector code
+MAX_BYTES = 2**31 - 2**24  # Protocol Buffers' limit, less room for the nodes
 FLOAT_TYPES = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.DOUBLE)
 # Stands for "some type": a cast from it is always written, and ONNX Runtime drops an idle one.
 _UNKNOWN = np.void
 
 
-@dataclass(frozen=True)
-class GraphTap(Tap):
-    value: str = ""
-    rank: int = 2
-    batch_axis: int = 0
-    channel_axis: int = 1
-    folded: bool = False  # windows or tokens share the batch axis
-    mask: str | None = None  # a `[input, position]` value that marks padding
-    marker: bool = False  # its value there
-
-
-def pooled_features(xp: Builder, taps: Sequence[GraphTap], means: bool) -> Symbol:
-    """A row of features for each input, as `core.taps.Layout` orders them."""
+def pooled_features(xp: Builder, taps: Sequence[ModelTap], masks: Container[object]) -> Symbol:
+    """A row of features for each input, as `Layout` orders them. `masks` name inputs that are such."""
+    means, batch = (any(tap.averaged for tap in taps), xp.graph.input[0].type.tensor_type.shape.dim[:1])
     first = Symbol(xp, xp.graph.input[0].name, _UNKNOWN)
     rows = xp.node("Slice", xp.node("Shape", first, dtype=np.int64), [0], [1])
     pairs = [_pool(xp, tap, rows) for tap in taps]
@@ -43,20 +31,19 @@ def pooled_features(xp: Builder, taps: Sequence[GraphTap], means: bool) -> Symbo
     features = xp.concatenate(peaks + averages * means, axis=1)
     # A runtime's ReLU and maximum may drop a NaN, so sums of the inputs and means carry it along.
     witnesses = averages * (not means)
-    for own in xp.graph.input:
-        if (
-            own.type.tensor_type.elem_type in FLOAT_TYPES
-            and own.type.tensor_type.shape.dim[:1]
-            == xp.graph.input[0].type.tensor_type.shape.dim[:1]
-        ):
-            witnesses.append(
-                xp.node("Flatten", xp.asarray(Symbol(xp, own.name, _UNKNOWN), np.float32))
-            )
+    for given in xp.graph.input:
+        form = given.type.tensor_type
+        if form.elem_type in FLOAT_TYPES and form.shape.dim[:1] == batch and given.name not in masks:
+            witnesses.append(xp.node("Flatten", _floats(xp, given.name)))
     if not witnesses:
         return features
-    first_total, *totals = (xp.sum(own, axis=1) for own in witnesses)
+    first_total, *totals = (xp.sum(part, axis=1) for part in witnesses)
     total = sum(totals, first_total)
-    return features + xp.expand_dims(total - total, 1)
+    return features + (total - total)[:, None]
+
+
+def _floats(xp: Builder, name: str) -> Symbol:
+    return xp.asarray(Symbol(xp, name, _UNKNOWN), np.float32)
 
 
 def _side_by_side(xp: Builder, parts: list[tuple[int, Symbol]]) -> list[Symbol]:
@@ -67,67 +54,52 @@ def _side_by_side(xp: Builder, parts: list[tuple[int, Symbol]]) -> list[Symbol]:
     ]
 
 
-def _pool(xp: Builder, tap: GraphTap, rows: Symbol) -> tuple[int, Symbol, Symbol | None]:
+def _pool(xp: Builder, tap: ModelTap, rows: Symbol) -> tuple[int, Symbol, Symbol | None]:
     """Maxima and means, and their rank: they may have further axes of size 1."""
-    value = xp.asarray(Symbol(xp, tap.value, _UNKNOWN), np.float32)
-    if (
-        tap.rank > 2
-        and (tap.batch_axis, tap.channel_axis) == (0, 1)
-        and not (tap.folded or tap.mask)
-    ):
+    value, channels_first = _floats(xp, tap.place), (tap.batch_axis, tap.channel_axis) == (0, 1)
+    if tap.rank > 2 and channels_first and not (tap.folded or tap.mask):
         # These two run in a convolution's own memory layout.
-        rank, peak, mean = (
-            tap.rank,
-            xp.node("GlobalMaxPool", value),
-            xp.node("GlobalAveragePool", value),
-        )
+        rank, peak, mean = (tap.rank, xp.node("GlobalMaxPool", value), xp.node("GlobalAveragePool", value))
     else:
-        middle = [
-            axis for axis in range(tap.rank) if axis not in (tap.batch_axis, tap.channel_axis)
-        ]
+        middle = [axis for axis in range(tap.rank) if axis not in (tap.batch_axis, tap.channel_axis)]
         order = [tap.batch_axis, *middle, tap.channel_axis][: tap.rank]
         if order != sorted(order):
             value = xp.node("Transpose", value, perm=order)
         if not tap.pooled:
             return 2, xp.node("Reshape", value, [-1, tap.channels])[:, : tap.width], None
         if tap.rank != 3 or tap.folded:
-            value = xp.node(
-                "Reshape", value, xp.concatenate([rows, xp.constant([-1, tap.channels])], axis=0)
-            )
+            value = xp.node("Reshape", value, xp.concatenate([rows, xp.constant([-1, tap.channels])], axis=0))
         rank, (peak, mean) = 2, _pool_positions(xp, value, tap)
     if tap.width < tap.channels:
         peak, mean = peak[:, : tap.width], mean[:, : tap.width]
     return rank, peak, mean
 
 
-def _pool_positions(xp: Builder, value: Symbol, tap: GraphTap) -> tuple[Symbol, Symbol]:
+def _pool_positions(xp: Builder, value: Symbol, tap: ModelTap) -> tuple[Symbol, Symbol]:
     """`value` is `[input, position, channel]`.
 
     ONNX Runtime's maximum is several times slower while there are fewer inputs than threads. So
     one Gather makes each input several bands of channels, and puts a real position for padding.
     """
-    mask = None if tap.mask is None else Symbol(xp, tap.mask, _UNKNOWN)
-    shape = xp.node(
-        "Slice", xp.node("Shape", value if mask is None else mask, dtype=np.int64), [0], [2]
-    )
+    # Taps that share a mask then share all nodes that follow from it.
+    given = None if tap.mask is None else xp.node("Flatten", _floats(xp, tap.mask.path[0]))
+    sized = value if given is None or (tap.mask and tap.mask.rule == "length") else given
+    shape = xp.node("Slice", xp.node("Shape", sized, dtype=np.int64), [0], [2])
     count = xp.node("ReduceProd", shape, keepdims=0)
     lines = xp.node("Reshape", xp.node("Range", 0, count, 1), shape)
-    if mask is None:
+    if tap.mask is None:
         mean = xp.mean(value, axis=1)
     else:
-        kept = xp.asarray(mask, bool)
-        kept = xp.node("Not", kept) if tap.marker else kept
+        kept = tap.mask.real(xp, given, lambda: xp.asarray(lines - lines[:, :1], np.float32))
         weights = xp.where(kept, 1.0, 0.0)
         real = xp.node("ArgMax", weights, dtype=np.int64, axis=1) + lines[:, :1]
         lines = xp.where(kept, lines, real)
-        weights = weights / xp.expand_dims(xp.sum(weights, axis=1), 1)
-        mean = xp.node("Flatten", xp.expand_dims(weights, 1) @ value)
-    bands = math.gcd(
-        tap.channels, MOST_BANDS, 2 ** (tap.channels // NARROWEST_BAND // 2).bit_length()
-    )
-    picks = xp.expand_dims(lines * bands, 1) + np.arange(bands)[:, None]
+        weights = weights / xp.sum(weights, axis=1)[:, None]
+        mean = xp.node("Flatten", weights[:, None] @ value)
+    bands = math.gcd(tap.channels, MOST_BANDS, 2 ** (tap.channels // NARROWEST_BAND // 2).bit_length())
+    picks = (lines * bands)[:, None] + np.arange(bands)[:, None]
     banded = xp.node("Reshape", value, [-1, tap.channels // bands])[picks]
-    return xp.node("Flatten", xp.reduce("ReduceMax", banded, 2)), mean
+    return xp.node("Flatten", xp.amax(banded, 2)), mean
 
 
 def add_verdict(xp: Builder, detector: Detector, features: Symbol) -> None:
@@ -158,7 +130,5 @@ def write_model(model: onnx.ModelProto, path: PathLike) -> None:
 
 def serialised(model: onnx.ModelProto) -> bytes:
     if sum(len(weights.raw_data) for weights in model.graph.initializer) > MAX_BYTES:
-        raise ValueError(
-            "This model's weights take over 2 GB, which is the limit of one ONNX file."
-        )
+        raise ValueError("This model's weights take over 2 GB, which is the limit of one ONNX file.")
     return model.SerializeToString(deterministic=True)

@@ -1,6 +1,7 @@
 """Loading a graph, feeding it batches, and running it under ONNX Runtime."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import hashlib
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +10,13 @@ import onnx
 import onnxruntime
 from google.protobuf.message import DecodeError
 
-from rangead.core.batching import batch_rows, is_labelled
-from rangead.core.files import PathLike
+from rangead.models.batch import Batch, as_batches, is_whole
 from rangead.onnx.graft import serialised
+from rangead.onnx.symbols import content_of, opset_of
+from rangead.support.atomic import PathLike
 
-Feed = dict[str, np.ndarray]
-OLDEST_OPSET = 13
+Feed = Mapping[str, np.ndarray]
+OLDEST_OPSET = 13  # the first with all the operators that the guard writes
 
 
 def load_model(path: PathLike) -> onnx.ModelProto:
@@ -23,34 +25,56 @@ def load_model(path: PathLike) -> onnx.ModelProto:
         model = onnx.load(Path(path), format="protobuf")
     except (DecodeError, onnx.checker.ValidationError) as error:
         raise ValueError(f"Cannot read {path} as an ONNX model: {error}") from error
-    opset = next((own.version for own in model.opset_import if own.domain in ("", "ai.onnx")), None)
+    opset = opset_of(model)
     if opset is None or not model.graph.node:
         raise ValueError(f"{path} has no neural network layers to watch.")
     if opset < OLDEST_OPSET:
         try:
             model = onnx.version_converter.convert_version(model, OLDEST_OPSET)
         except (RuntimeError, onnx.version_converter.ConvertError) as error:
-            raise ValueError(
-                f"{path} uses opset {opset}, and cannot be raised to {OLDEST_OPSET}: {error}"
-            ) from error
+            raise ValueError(f"{path} uses opset {opset}, and cannot be raised to {OLDEST_OPSET}: {error}") from error
     # Old files list their weights as inputs too.
-    weights = {own.name for own in model.graph.initializer}
-    inputs = [own for own in model.graph.input if own.name not in weights]
+    weights = {tensor.name for tensor in model.graph.initializer}
+    inputs = [given for given in model.graph.input if given.name not in weights]
     model.graph.ClearField("input")
     model.graph.input.extend(inputs)
     model.ir_version = max(model.ir_version, 7)
     return model
 
 
-def start_session(model: onnx.ModelProto, optimise: bool = True) -> onnxruntime.InferenceSession:
+def fingerprint(model: onnx.ModelProto) -> str:
+    """Of the graph's operators and values, however those are stored."""
+    digest = hashlib.sha256()
+    for part in _contents(model.graph):
+        digest.update(part)
+    for function in model.functions:
+        digest.update(function.SerializeToString(deterministic=True))
+    return digest.hexdigest()
+
+
+def _contents(value: Any) -> Iterator[bytes]:
+    if isinstance(value, onnx.GraphProto):
+        yield from _contents([*value.initializer, *value.sparse_initializer])
+        for node in value.node:
+            yield repr((node.op_type, list(node.input))).encode()
+            yield from _contents([onnx.helper.get_attribute_value(item) for item in node.attribute])
+    elif isinstance(value, onnx.SparseTensorProto):
+        yield from _contents([value.values, value.indices])
+    elif isinstance(value, onnx.TensorProto):
+        yield content_of(onnx.numpy_helper.to_array(value))
+    elif isinstance(value, list):
+        yield from (part for item in value for part in _contents(item))
+    else:
+        yield repr(value).encode()
+
+
+def start_session(model: onnx.ModelProto, probing: bool = False) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
-    options.log_severity_level = 3
-    if not optimise:
+    options.log_severity_level = 4  # its errors are raised too
+    if probing:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     try:
-        return onnxruntime.InferenceSession(
-            serialised(model), options, providers=["CPUExecutionProvider"]
-        )
+        return onnxruntime.InferenceSession(serialised(model), options, providers=["CPUExecutionProvider"])
     except Exception as error:  # its errors share no base class
         raise ValueError(f"ONNX Runtime cannot load this model: {error}") from error
 
@@ -59,28 +83,19 @@ class Inputs:
     """What a graph takes."""
 
     def __init__(self, model: onnx.ModelProto) -> None:
-        tensors = {own.name: own.type.tensor_type for own in model.graph.input}
-        if not all(own.elem_type and own.shape.dim for own in tensors.values()):
-            raise ValueError(
-                "Every input of the graph must be a tensor with the batch as its first axis."
-            )
-        self.types = {
-            name: onnx.helper.tensor_dtype_to_np_dtype(own.elem_type)
-            for name, own in tensors.items()
-        }
-        self.shapes = {
-            name: [max(size.dim_value, 0) or None for size in own.shape.dim]
-            for name, own in tensors.items()
-        }
+        forms = {given.name: given.type.tensor_type for given in model.graph.input}
+        if not all(form.elem_type and form.shape.dim for form in forms.values()):
+            raise ValueError("Every input of the graph must be a tensor with the batch as its first axis.")
+        self.types = {name: onnx.helper.tensor_dtype_to_np_dtype(forms[name].elem_type) for name in forms}
+        self.shapes = {name: [max(size.dim_value, 0) or None for size in forms[name].shape.dim] for name in forms}
         self.fixed_rows = next(iter(self.shapes.values()))[0]
 
-    def feed(self, batch: Any) -> Feed:
+    def feed(self, batch: Any) -> Batch:
+        if isinstance(batch, Batch):
+            return batch
         if isinstance(batch, tuple | list):
-            batch = (
-                batch[0]
-                if batch and isinstance(batch[0], Mapping)
-                else dict(zip(self.types, batch, strict=False))
-            )
+            named = batch and isinstance(batch[0], Mapping)
+            batch = batch[0] if named else dict(zip(self.types, batch, strict=False))
         elif not isinstance(batch, Mapping):
             batch = {next(iter(self.types)): batch}
         if missing := [name for name in self.types if name not in batch]:
@@ -88,63 +103,30 @@ class Inputs:
         feed = {name: np.asarray(batch[name]) for name in self.types}
         for name, values in feed.items():
             shape = self.shapes[name]
-            if values.ndim != len(shape) or any(
-                own not in (None, size)
-                for own, size in zip(shape[1:], values.shape[1:], strict=True)
-            ):
-                raise ValueError(
-                    f"Input {name!r} takes shape {[None, *shape[1:]]}, got {list(values.shape)}."
-                )
+            sizes = zip(shape[1:], values.shape[1:], strict=False)
+            if values.ndim != len(shape) or any(wanted not in (None, size) for wanted, size in sizes):
+                raise ValueError(f"Input {name!r} takes shape {[None, *shape[1:]]}, got {list(values.shape)}.")
             if values.dtype.kind == "f" and self.types[name].kind in "iu":
                 raise ValueError(f"Input {name!r} takes whole numbers, got {values.dtype}.")
-        return feed
+        return Batch(feed)
 
-    def typed(self, feed: Feed) -> Feed:
-        return {
-            name: np.ascontiguousarray(values, self.types[name]) for name, values in feed.items()
-        }
+    def typed(self, feed: Feed) -> dict[str, np.ndarray]:
+        return {name: np.ascontiguousarray(values, self.types[name]) for name, values in feed.items()}
 
-    def batches(self, data: Any) -> Iterator[Feed]:
-        """Non-empty feeds, from an array, a dict of arrays, a Dataset or any iterable of batches."""
-        if isinstance(data, Mapping) or hasattr(data, "__array__") or is_labelled(data):
+    def batches(self, data: Any) -> Iterator[Batch]:
+        """Non-empty ones, from an array, a dict of arrays or any iterable of batches."""
+        if is_whole(data, lambda items: 1 < len(items) == len(self.types)):
             whole = self.feed(data)
-            first = next(iter(whole.values()))
-            size = batch_rows(first.shape, first.dtype.kind == "f")
-            yield from (
-                {name: own[at : at + size] for name, own in whole.items()}
-                for at in range(0, len(first), size)
-            )
-        elif any(
-            cls.__name__ == "Dataset" and cls.__module__.startswith("torch")
-            for cls in type(data).__mro__
-        ):
+            return whole.in_pieces(whole.first.dtype.kind == "f")
+        if any(str(cls).startswith("<class 'torch.utils.data.dataset.") for cls in type(data).__mro__):
             raise TypeError("Wrap a torch Dataset in a DataLoader to use it with an ONNX model.")
-        elif isinstance(data, Iterable) and not isinstance(data, str | bytes):
-            yield from filter(rows_of, map(self.feed, data))
-        else:
-            raise TypeError(
-                f"Expected an array, a dict of arrays or an iterable of batches; got {type(data).__name__}."
-            )
+        return filter(len, map(self.feed, as_batches(data, self.types)))
 
-
-def rows_of(feed: Feed) -> int:
-    return len(next(iter(feed.values())))
-
-
-def run(
-    session: onnxruntime.InferenceSession,
-    inputs: Inputs,
-    feed: Feed,
-    names: list[str] | None = None,
-) -> list[Any]:
-    """A graph with a fixed batch size runs piece by piece, the last piece filled up with copies."""
-    rows, size = rows_of(feed), inputs.fixed_rows
-    if size in (None, rows):
-        return session.run(names, inputs.typed(feed))
-    assert size is not None
-    picks = np.minimum(np.arange(-(-rows // size) * size), rows - 1).reshape(-1, size)
-    pieces = [
-        session.run(names, inputs.typed({name: own[pick] for name, own in feed.items()}))
-        for pick in picks
-    ]
-    return [np.concatenate(parts)[:rows] for parts in zip(*pieces, strict=True)]
+    def run(self, session: onnxruntime.InferenceSession, feed: Feed, names: list[str] | None) -> list[Any]:
+        """A graph with a fixed batch size runs piece by piece, the last piece filled up with copies."""
+        rows, size = len(next(iter(feed.values()))), self.fixed_rows
+        if size is None or size == rows:
+            return session.run(names, self.typed(feed))
+        picks = np.minimum(np.arange(-(-rows // size) * size), rows - 1).reshape(-1, size)
+        pieces = [session.run(names, self.typed({name: feed[name][pick] for name in feed})) for pick in picks]
+        return [np.concatenate(parts)[:rows] for parts in zip(*pieces, strict=True)]

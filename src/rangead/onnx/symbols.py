@@ -9,6 +9,7 @@ from onnx import helper, numpy_helper
 
 # The opset from which a reduction takes its axes as an input.
 AXES_AS_INPUT = {"ReduceSum": 13, "ReduceMax": 18, "ReduceMean": 18}
+# A triangular matrix of this many entries is multiplied in so many blocks; more gained nothing.
 BLOCKS, WORTH_BLOCKS = 4, 2**18
 
 
@@ -29,9 +30,7 @@ class Symbol:
 
     __array_ufunc__ = None  # so that `array * symbol` comes here
 
-    def __init__(
-        self, xp: "Builder", name: str, dtype: Any, constant: np.ndarray | None = None
-    ) -> None:
+    def __init__(self, xp: "Builder", name: str, dtype: Any, constant: np.ndarray | None = None) -> None:
         self.xp, self.name, self.dtype, self.constant = xp, name, np.dtype(dtype), constant
 
     __add__, __radd__ = _binary("Add"), _binary("Add", True)
@@ -40,6 +39,7 @@ class Symbol:
     __truediv__, __rtruediv__ = _binary("Div"), _binary("Div", True)
     __gt__, __ge__ = _binary("Greater", result=bool), _binary("GreaterOrEqual", result=bool)
     __lt__, __le__ = _binary("Less", result=bool), _binary("LessOrEqual", result=bool)
+    __eq__: Any = _binary("Equal", result=bool)
     __and__, __or__ = _binary("And"), _binary("Or")
 
     def __matmul__(self, other: Any) -> "Symbol":
@@ -59,6 +59,9 @@ class Symbol:
     def __mod__(self, other: Any) -> "Symbol":
         return self - self // other * other
 
+    def __ne__(self, other: Any) -> Any:
+        return ~(self == other)
+
     def __neg__(self) -> "Symbol":
         return self.xp.node("Neg", self)
 
@@ -72,9 +75,11 @@ class Symbol:
         raise TypeError("A graph cannot branch on a value.")
 
     def __getitem__(self, index: Any) -> "Symbol":
-        """`table[rows]`, `matrix[:, columns]` and `matrix[:, start:stop]`."""
+        """`table[rows]`, `vector[:, None]`, `matrix[:, columns]` and `matrix[:, start:stop]`."""
         if not isinstance(index, tuple):
             return self.xp.node("Gather", self, index)
+        if index[1] is None:
+            return self.xp.node("Unsqueeze", self, [1])
         if not isinstance(index[1], slice):
             return self.xp.node("Gather", self, index[1], axis=1)
         stop = 2**62 if index[1].stop is None else index[1].stop
@@ -90,14 +95,10 @@ class Builder:
 
     def __init__(self, model: onnx.ModelProto) -> None:
         self.graph = model.graph
-        self.opset = next(
-            own.version for own in model.opset_import if own.domain in ("", "ai.onnx")
-        )
+        self.opset = opset_of(model) or 0
         self.written: dict[Any, str] = {}  # so that equal constants and nodes are written once
         named = (*self.graph.input, *self.graph.initializer)
-        self.taken = {value.name for value in named} | {
-            name for node in self.graph.node for name in node.output
-        }
+        self.taken = {value.name for value in named} | {name for node in self.graph.node for name in node.output}
 
     def free_name(self, wanted: str | None = None) -> str:
         name = wanted or f"rangead/{len(self.taken)}"
@@ -119,11 +120,7 @@ class Builder:
 
     def constant(self, value: Any, dtype: Any = None) -> Symbol:
         array = np.asarray(value, dtype)
-        key = (
-            array.dtype,
-            array.shape,
-            str(array.tolist()) if array.dtype == object else array.tobytes(),
-        )
+        key = array.dtype, array.shape, content_of(array)
         if key not in self.written:
             self.written[key] = self.free_name()
             self.graph.initializer.append(numpy_helper.from_array(array, self.written[key]))
@@ -131,10 +128,8 @@ class Builder:
 
     def node(self, op: str, *inputs: Any, dtype: Any = None, **attributes: Any) -> Symbol:
         """Inputs that are not symbols are whole numbers: shapes, axes and indices."""
-        symbols = [
-            own if isinstance(own, Symbol) else self.constant(own, np.int64) for own in inputs
-        ]
-        names = [own.name for own in symbols]
+        symbols = [x if isinstance(x, Symbol) else self.constant(x, np.int64) for x in inputs]
+        names = [symbol.name for symbol in symbols]
         key = (op, *names, str(attributes))
         if key not in self.written:
             self.written[key] = self.free_name()
@@ -143,25 +138,18 @@ class Builder:
 
     def alike(self, *values: Any) -> list[Symbol]:
         """The values in one type: that of the first symbol that is not boolean."""
-        types = [own.dtype for own in values if isinstance(own, Symbol)]
-        dtype = next((own for own in types if own.kind != "b"), types[0] if types else np.float32)
-        return [self.asarray(own, dtype) for own in values]
+        types = [value.dtype for value in values if isinstance(value, Symbol)]
+        dtype = next((found for found in types if found.kind != "b"), types[0] if types else np.float32)
+        return [self.asarray(value, dtype) for value in values]
 
     def asarray(self, value: Any, dtype: Any) -> Symbol:
         if not isinstance(value, Symbol):
             return self.constant(value, dtype)
-        return (
-            value
-            if value.dtype == dtype
-            else self.node("Cast", value, dtype=dtype, to=_code(dtype))
-        )
+        return value if value.dtype == dtype else self.node("Cast", value, dtype=dtype, to=_code(dtype))
 
     def where(self, condition: Any, first: Any, second: Any) -> Symbol:
         choices = self.alike(first, second)
         return self.node("Where", self.asarray(condition, bool), *choices, dtype=choices[0].dtype)
-
-    def equal(self, first: Symbol, second: Any) -> Symbol:
-        return self.node("Equal", *self.alike(first, second), dtype=bool)
 
     def maximum(self, first: Symbol, second: Any) -> Symbol:
         return self.node("Max", *self.alike(first, second))
@@ -186,29 +174,36 @@ class Builder:
     def mean(self, value: Symbol, axis: int) -> Symbol:
         return self.reduce("ReduceMean", value, axis)
 
+    def amax(self, value: Symbol, axis: int) -> Symbol:
+        return self.reduce("ReduceMax", value, axis)
+
     def argmax(self, value: Symbol, axis: int) -> Symbol:
         return self.node("ArgMax", value, dtype=np.int64, axis=axis, keepdims=0)
 
     def concatenate(self, values: Sequence[Symbol], axis: int) -> Symbol:
         return self.node("Concat", *values, axis=axis)
 
-    def expand_dims(self, value: Symbol, axis: int) -> Symbol:
-        return self.node("Unsqueeze", value, [axis])
-
     def stack(self, values: Sequence[Symbol], axis: int) -> Symbol:
-        return self.concatenate([self.expand_dims(own, axis) for own in values], axis)
+        return self.concatenate([self.node("Unsqueeze", value, [axis]) for value in values], axis)
 
     def searchsorted(self, ordered: Symbol, values: Symbol) -> Symbol:
         """ONNX has none. Compare with the ends of √n blocks, then within the one block left."""
         assert ordered.constant is not None
         side = int(np.sqrt(len(ordered.constant))) + 1
-        blocks = np.append(
-            ordered.constant, np.full(side * side - len(ordered.constant), np.inf)
-        ).reshape(side, side)
-        column = self.expand_dims(values, 1)
+        blocks = np.append(ordered.constant, np.full(side * side - len(ordered.constant), np.inf)).reshape(side, side)
+        column = values[:, None]
         whole = self.sum(self.where(column > blocks[:, -1], 1.0, 0.0), axis=1)
         rest = self.constant(blocks, np.float32)[self.asarray(whole, np.int64)]
         return whole * side + self.sum(self.where(column > rest, 1.0, 0.0), axis=1)
+
+
+def opset_of(model: onnx.ModelProto) -> int | None:
+    return next((item.version for item in model.opset_import if item.domain in ("", "ai.onnx")), None)
+
+
+def content_of(array: np.ndarray) -> bytes:
+    """Strings are held by address, so their bytes are not the array's."""
+    return repr(array.tolist()).encode() if array.dtype == object else array.tobytes()
 
 
 def _code(dtype: Any) -> int:

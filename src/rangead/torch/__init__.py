@@ -1,1 +1,5 @@
-"""Guarding a PyTorch model through forward hooks."""
+"""Guarding a PyTorch model, with hooks."""
+
+from rangead.support.extras import require
+
+require("torch", "torch")

@@ -1,49 +1,70 @@
 """Reducing activations inside the hooks, before an in-place operation can overwrite them."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from rangead.core.taps import Layout
-from rangead.torch.hooks import Frame, Hooks, dense
-from rangead.torch.masks import mask_readers
-from rangead.torch.plan import EVERY_CALL, Plan, TorchTap
+from rangead.detector import Layout
+from rangead.models.plan import EVERY_CALL, ModelTap
+from rangead.torch.hooks import Frame, Hooks, argument_at, dense
 
 
 class Wiring:
-    """A plan, attached to a model."""
+    """Taps, attached to a model. `entered` are further modules whose arguments a frame wants."""
 
-    def __init__(self, model: nn.Module, plan: Plan, means: bool, masks: bool = True) -> None:
-        self.taps = plan.taps
-        self.layout = Layout(plan.taps, means)
-        names = list(dict.fromkeys(tap.module for tap in plan.taps))
-        self.routes = [
-            [(i, tap) for i, tap in enumerate(plan.taps) if tap.module == name] for name in names
-        ]
-        self.calls = [plan.calls[route[0][0]] for route in self.routes]
-        self.stepping = [i for i, tap in enumerate(plan.taps) if tap.call == EVERY_CALL]
-        self.flat = not any(tap.pooled for tap in plan.taps)
+    def __init__(self, model: nn.Module, taps: Sequence[ModelTap], entered: Sequence[str] = ()) -> None:
+        self.taps, self.layout = taps, Layout(taps)
+        names = list(dict.fromkeys(tap.place for tap in taps))
+        self.routes = [[(i, tap) for i, tap in enumerate(taps) if tap.place == name] for name in names]
+        self.calls = [route[0][1].calls for route in self.routes]
+        self.stepping = [i for i, tap in enumerate(taps) if tap.call == EVERY_CALL]
         self.columns = [
             (self.layout.size, peaks.stop - peaks.start, peaks.start, means.start if means else -1)
             for peaks, means in zip(self.layout.peaks, self.layout.means, strict=True)
         ]
-        readers = mask_readers(model, plan.padding) if masks and not self.flat else {}
-        self.hooks = Hooks([model.get_submodule(name) for name in names], readers)
+        self.masks = list(dict.fromkeys(tap.mask for tap in taps if tap.mask and tap.pooled))
+        self.mask_numbers = [self.masks.index(tap.mask) if tap.mask in self.masks else -1 for tap in taps]
+        self.entered = list(dict.fromkeys([*entered, *(mask.module for mask in self.masks)]))
+        self.hooks = Hooks(*([model.get_submodule(name) for name in part] for part in (names, self.entered)))
 
 
 class TapFrame(Frame):
     """Hands each tap's value to `take`, and makes sure that none is missed."""
 
     def __init__(self, wiring: Wiring, rows: int) -> None:
-        self.rows, self.masks = rows, []
-        self.wiring = wiring
+        self.wiring, self.rows = wiring, rows
         self.calls = [0] * len(wiring.routes)
         self.steps: list[tuple[int, Tensor]] = []
+        # For each mask: its argument in this pass, and the real positions once they are needed.
+        self.masks: dict[int, tuple[Tensor, Tensor | None]] = {}
 
-    def take(self, index: int, tap: TorchTap, value: Tensor, mask: Tensor | None) -> None:
+    def take(self, index: int, tap: ModelTap, value: Tensor, mask: Tensor | None) -> None:
         """`value` is in the layer's own layout; `mask` is `[input, position]`."""
         raise NotImplementedError
+
+    def enter(self, slot: int, arguments: dict[str, Any]) -> None:
+        for number, mask in enumerate(self.wiring.masks):
+            if mask.module == self.wiring.entered[slot]:
+                self.masks.pop(number, None)
+                if isinstance(given := argument_at(arguments, mask.path), Tensor | list):
+                    self.masks[number] = torch.as_tensor(given), None
+
+    def real_positions(self, index: int, value: Tensor) -> Tensor | None:
+        """None, so that every position is checked, unless this call has the tap's mask."""
+        number, tap = self.wiring.mask_numbers[index], self.wiring.taps[index]
+        if number not in self.masks:
+            return None
+        (given, real), mask = self.masks[number], self.wiring.masks[number]
+        positions = value.numel() // (self.rows * tap.channels)
+        if given.numel() != self.rows * (1 if mask.rule == "length" else positions):
+            return None
+        if real is None or real.shape[1] != positions:
+            flat = given.reshape(self.rows, -1).to(value.device)
+            real = mask.real(torch, flat, lambda: torch.arange(positions, device=value.device))
+            self.masks[number] = given, real
+        return real
 
     def see(self, slot: int, args: tuple[Any, ...], output: Any) -> None:
         call = self.calls[slot]
@@ -57,10 +78,7 @@ class TapFrame(Frame):
             shape = value.shape
             if (
                 len(shape) != tap.rank
-                or (
-                    shape[tap.batch_axis] != self.rows
-                    and (not tap.pooled or shape[tap.batch_axis] % self.rows)
-                )
+                or (shape[tap.batch_axis] != self.rows and (not tap.pooled or shape[tap.batch_axis] % self.rows))
                 or (*shape, 1)[tap.channel_axis] != tap.channels
             ):
                 raise RuntimeError(
@@ -70,8 +88,8 @@ class TapFrame(Frame):
             if tap.call == EVERY_CALL:
                 self.steps.append((index, value.detach().clone()))
                 continue
-            if self.masks and mask is None and tap.pooled and tap.masked:
-                mask = self.mask_for(value.numel() // (self.rows * tap.channels))
+            if self.masks and mask is None:
+                mask = self.real_positions(index, value)
             self.take(index, tap, value, mask)
 
     def run(self, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -81,33 +99,42 @@ class TapFrame(Frame):
             self._check_calls()
         for index in wiring.stepping if self.rows else ():
             tap = wiring.taps[index]
-            steps = torch.stack([value for own, value in self.steps if own == index], dim=-1)
-            self.take(index, tap, steps, self.mask_for(steps.shape[-1]))
+            steps = torch.stack([value for owner, value in self.steps if owner == index], dim=-1)
+            self.take(index, tap, steps, self.real_positions(index, steps))
         return output
 
     def _check_calls(self) -> None:
-        for route, calls, expected in zip(
-            self.wiring.routes, self.calls, self.wiring.calls, strict=True
-        ):
+        for route, calls, expected in zip(self.wiring.routes, self.calls, self.wiring.calls, strict=True):
             tap = route[0][1]
             if calls != expected and not (calls and tap.call == EVERY_CALL) and self.rows:
                 raise RuntimeError(
-                    f"Layer {tap.module!r} ran {calls} times in this pass and {expected} at fit, so the "
+                    f"Layer {tap.place!r} ran {calls} times in this pass and {expected} at fit, so the "
                     "input cannot be checked. If the model branches on its input, name layers that always "
                     "run in layers=. If it was compiled or changed after fit, fit again."
                 )
 
 
-def channels_last(tap: TorchTap, value: Tensor, rows: int) -> Tensor:
+def channels_last(tap: ModelTap, value: Tensor, rows: int) -> Tensor:
     """`[input, position, channel]`, for the watched channels."""
     return moved(tap, value).reshape(rows, -1, tap.channels)[:, :, : tap.width]
 
 
-def moved(tap: TorchTap, value: Tensor) -> Tensor:
+def moved(tap: ModelTap, value: Tensor) -> Tensor:
     """With the batch axis first and the channels last."""
     if tap.channel_axis == value.ndim:
         value = value.unsqueeze(-1)
     return value.movedim((tap.batch_axis, tap.channel_axis), (0, -1))
+
+
+class KeepingFrame(TapFrame):
+    """Keeps a copy of each tap's value, with its mask."""
+
+    def __init__(self, wiring: Wiring, rows: int) -> None:
+        super().__init__(wiring, rows)
+        self.kept: dict[int, tuple[Tensor, Tensor | None]] = {}
+
+    def take(self, index: int, tap: ModelTap, value: Tensor, mask: Tensor | None) -> None:
+        self.kept[index] = (value.clone(), mask)
 
 
 class TensorFrame(TapFrame):
@@ -118,7 +145,7 @@ class TensorFrame(TapFrame):
         self.peaks: list[Any] = [None] * len(wiring.taps)
         self.means: list[Any] = [None] * len(wiring.taps)
 
-    def take(self, index: int, tap: TorchTap, value: Tensor, mask: Tensor | None) -> None:
+    def take(self, index: int, tap: ModelTap, value: Tensor, mask: Tensor | None) -> None:
         value = channels_last(tap, value.detach(), self.rows)
         if not tap.pooled:
             self.peaks[index] = value[:, 0].to(torch.float32, copy=True)
@@ -130,7 +157,7 @@ class TensorFrame(TapFrame):
             peak = torch.where(kept, value, -torch.inf).amax(dim=1)
             mean = torch.where(kept, value, 0).sum(dim=1, dtype=torch.float32) / kept.sum(dim=1)
         self.peaks[index] = torch.where(mean.isfinite(), peak.float(), torch.nan)
-        if self.wiring.layout.means[index] is not None:
+        if tap.averaged:
             self.means[index] = mean
 
     def features(self) -> Tensor:

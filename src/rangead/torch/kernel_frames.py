@@ -2,16 +2,16 @@
 
 import numpy as np
 import torch
-from torch import Tensor, float32, from_numpy, get_num_threads, nn
+from torch import Tensor, float32, from_numpy, get_num_threads
 
-from rangead.core.kernels.check import check
-from rangead.core.kernels.judge import Packed
-from rangead.core.kernels.memory import BFLOAT16, FLOAT32, address_of
-from rangead.core.kernels.pool import pool
-from rangead.core.result import Report, report_buffer
-from rangead.torch.batches import Batch, first_tensor
-from rangead.torch.frames import TapFrame, TensorFrame, Wiring, moved
-from rangead.torch.plan import TorchTap
+from rangead.detector import Packed, Report
+from rangead.kernels.check import check
+from rangead.kernels.judge import conclude_counts
+from rangead.kernels.memory import BFLOAT16, FLOAT32, address_of
+from rangead.kernels.packing import report_buffer
+from rangead.kernels.pool import pool
+from rangead.models.plan import ModelTap
+from rangead.torch.frames import TapFrame, Wiring, moved
 
 _KINDS: dict[torch.dtype, np.generic] = {float32: FLOAT32, torch.bfloat16: BFLOAT16}
 
@@ -19,10 +19,10 @@ _KINDS: dict[torch.dtype, np.generic] = {float32: FLOAT32, torch.bfloat16: BFLOA
 class PoolingFrame(TapFrame):
     def __init__(self, wiring: Wiring, rows: int) -> None:
         TapFrame.__init__(self, wiring, rows)
-        self.features = np.empty((rows, wiring.layout.size), np.float32)
-        self.address = address_of(self.features)
+        self.values = np.empty((rows, wiring.layout.size), np.float32)
+        self.address = address_of(self.values)
 
-    def take(self, index: int, tap: TorchTap, value: Tensor, mask: Tensor | None) -> None:
+    def take(self, index: int, tap: ModelTap, value: Tensor, mask: Tensor | None) -> None:
         rows, channels, sizes = self.rows, tap.channels, value.shape
         positions = sizes.numel() // (rows * channels)
         if tap.channel_axis == 1 and not tap.batch_axis and mask is None and value.is_contiguous():
@@ -39,31 +39,29 @@ class PoolingFrame(TapFrame):
         kind, columns = _KINDS[value.dtype], self.wiring.columns[index]
         pool(kind, value.data_ptr(), shape, kept, self.address, columns, get_num_threads)
 
-    def report(self, packed: Packed) -> Report:
-        return packed.judge(self.features, get_num_threads, from_numpy)
+    def report(self, packed: Packed) -> Report[Tensor]:
+        return packed.judge(self.values, get_num_threads, from_numpy)
 
 
 class CountingFrame(TapFrame):
-    """The paper's method with nothing to pool: each layer is checked where it lies."""
+    """For a count with nothing to pool: each layer is checked where it lies."""
 
     def __init__(self, wiring: Wiring, rows: int, packed: Packed) -> None:
         TapFrame.__init__(self, wiring, rows)
         self.packed, self.buffer = packed, report_buffer(rows, packed.layers)
         self.address = self.buffer.buffer_info()[0]
 
-    def take(self, index: int, tap: TorchTap, value: Tensor, mask: Tensor | None) -> None:
+    def take(self, index: int, tap: ModelTap, value: Tensor, mask: Tensor | None) -> None:
         value, packed = _readable(moved(tap, value) if tap.batch_axis else value), self.packed
         if value.numel() != self.rows * tap.channels:
-            raise RuntimeError(
-                f"{tap.name} gave shape {tuple(value.shape)}, with positions that it had not at fit."
-            )
+            raise RuntimeError(f"{tap.name} gave shape {tuple(value.shape)}, with positions that it had not at fit.")
         check(
             _KINDS[value.dtype], value.data_ptr(), self.rows, tap.channels, packed.borders[index],
             tap.width, self.address, index, packed.layers, get_num_threads,
         )  # fmt: skip
 
-    def report(self, packed: Packed) -> Report:
-        packed.conclude(self.address, self.rows)
+    def report(self, packed: Packed) -> Report[Tensor]:
+        conclude_counts(self.address, self.rows, packed.layers, *packed.for_counts)
         return Report.packed(self.buffer, self.rows, packed.layers, from_numpy)
 
 
@@ -72,12 +70,3 @@ def _readable(value: Tensor) -> Tensor:
     if type(value) is Tensor and value.dtype in _KINDS and value.is_cpu and value.is_contiguous():
         return value
     return torch.empty(value.shape, dtype=float32, device="cpu").copy_(value.detach())
-
-
-def read_features(model: nn.Module, wiring: Wiring, batch: Batch) -> np.ndarray:
-    """The features of one batch, on the host."""
-    on_cpu = first_tensor(batch.args, batch.kwargs).is_cpu
-    frame = PoolingFrame(wiring, len(batch)) if on_cpu else TensorFrame(wiring, len(batch))
-    with torch.no_grad():
-        frame.run(model, batch.args, batch.kwargs)
-    return frame.features if isinstance(frame, PoolingFrame) else frame.features().cpu().numpy()

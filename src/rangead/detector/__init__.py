@@ -1,0 +1,11 @@
+"""From features to a Report. A Detector is data only: it does not know what made it."""
+
+from rangead.detector.detector import Detector
+from rangead.detector.expression import Expression
+from rangead.detector.features import Features
+from rangead.detector.lengths import Lengths
+from rangead.detector.packed import Packed
+from rangead.detector.report import Array, Report, TokenReport
+from rangead.detector.taps import Layout, Skipped, Tap
+from rangead.detector.threshold import Threshold
+from rangead.detector.views import View

@@ -1,0 +1,95 @@
+"""The verdict on a batch of inputs."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
+
+import numpy as np
+
+from rangead.kernels.packing import PACKING, Buffer, report_buffer
+
+Array = TypeVar("Array")
+Other = TypeVar("Other")
+
+
+@dataclass(eq=False)
+class Report(Generic[Array]):
+    """One entry per input: tensors for a PyTorch model, NumPy arrays otherwise.
+
+    Attributes:
+        score: Higher is more anomalous.
+        p_value: The chance that a normal input scores at least as high.
+        is_anomaly: Whether the score is above the threshold.
+        count: Neurons outside their range (the paper's Eq. 1).
+        fraction: That count over the neurons watched.
+        layer_fraction: The same fraction for each watched layer, `[inputs, layers]`.
+    """
+
+    score: Array
+    p_value: Array
+    is_anomaly: Array
+    count: Array
+    fraction: Array
+    layer_fraction: Array
+
+    def __len__(self) -> int:
+        return len(self.score)  # type: ignore[arg-type]
+
+    def __getitem__(self, rows: Any) -> Self:
+        return type(self)(*(values[rows] for values in self.__getstate__().values()))
+
+    def map(self, convert: Callable[[Array], Other]) -> "Report[Other]":
+        """A report with `convert` applied to each field."""
+        cls: Any = type(self)
+        return cls(*map(convert, self.__getstate__().values()))
+
+    def numpy(self) -> "Report[np.ndarray]":
+        """The same report as NumPy arrays. For tensors on a GPU this waits for the device."""
+        return self.map(lambda field: np.asarray(field.cpu() if hasattr(field, "cpu") else field))
+
+    @staticmethod
+    def packed(buffer: Buffer, rows: int, layers: int, convert: Callable[[np.ndarray], Other]) -> "Report[Other]":
+        """Of a `report_buffer`. Each field becomes an array when it is first read."""
+        report = object.__new__(Report)
+        report.__dict__["_packed"] = buffer, rows, layers, convert
+        return report
+
+    @staticmethod
+    def join(reports: "Sequence[Report[Any]]", layers: int) -> "Report[np.ndarray]":
+        """One NumPy report from those of several batches, without the fields that a subclass adds."""
+        blank = Report.packed(report_buffer(0, layers), 0, layers, np.asarray)
+        parts = [vars(report.numpy()).values() for report in (*reports, blank)]
+        return Report(*(np.concatenate(field) for field in zip(*parts, strict=False)))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    if not TYPE_CHECKING:  # which would then accept any name
+
+        def __getattr__(self, name: str) -> Any:
+            if name not in PACKING:
+                raise AttributeError(f"A Report has no {name!r}.")
+            buffer, rows, layers, convert = self._packed
+            dtype, start, for_each_layer = PACKING[name]
+            shape = (rows, layers) if name == "layer_fraction" else rows
+            offset = rows * (start + for_each_layer * layers)
+            values = self.__dict__[name] = convert(np.ndarray(shape, dtype, buffer, offset))
+            return values
+
+
+@dataclass(eq=False)
+class TokenReport(Report[Array]):
+    """A Report for each sequence, and `[sequence, token]` arrays.
+
+    Attributes:
+        token_score: NaN for padding, and for the last generated token, which the model never reads.
+        token_is_anomaly: Whether a token's score is above the threshold for single tokens.
+    """
+
+    token_score: Array
+    token_is_anomaly: Array
+
+    if TYPE_CHECKING:
+
+        def map(self, convert: Callable[[Array], Other]) -> "TokenReport[Other]": ...
+        def numpy(self) -> "TokenReport[np.ndarray]": ...

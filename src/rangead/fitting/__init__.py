@@ -1,0 +1,7 @@
+"""The one fit loop, with its options, its split and its calibration."""
+
+from rangead.fitting.calibration import calibrated, stretch_for, with_share_flagged
+from rangead.fitting.loop import Fitted, fit_source, numbered
+from rangead.fitting.sample import Sample
+from rangead.fitting.settings import Borders, MethodName, Options, Settings, ThresholdOptions, check_choice
+from rangead.fitting.split import MAX_HELD_OUT, Split, held_out_count, rows_needed, split_blocks, split_rows

@@ -1,0 +1,73 @@
+"""Which normal inputs teach the guard, and which are held out to set its threshold."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from rangead.fitting.settings import Settings
+
+# Sequences get a larger share, since a third of those held out only show what length does.
+HELD_OUT_SHARE, SEQUENCE_SHARE = 0.2, 0.3
+# Twenty alarms at 1% pin the threshold well enough; more rows are better spent on the ranges.
+MAX_HELD_OUT, MAX_SEQUENCES = 2000, 4000
+# Correlated steps tell less each, so a quarter are held out, in blocks of several windows.
+STEP_SHARE, MOST_BLOCKS, WINDOWS_PER_BLOCK = 0.25, 4, 4
+
+
+@dataclass(frozen=True)
+class Split:
+    """Places in a sample of inputs. Those in `training` are in random order."""
+
+    training: np.ndarray
+    held_out: np.ndarray
+
+
+def split_rows(count: int, held: int, seed: int) -> Split:
+    """For a uniform sample of independent inputs."""
+    order = np.random.default_rng([seed, 1]).permutation(count)
+    return Split(order[held:], order[:held])
+
+
+def split_blocks(steps: int, window: int, settings: Settings) -> Split:
+    """Neighbouring steps share most of their window, so whole blocks are held out.
+
+    They end each stretch of the history, the last one included, since later data is what the
+    threshold has to hold on. No training step has their readings in its window or as its target.
+    """
+    held = held_out_count(steps, settings, STEP_SHARE, steps, whole_alarms=False)
+    count = int(np.clip(held // (WINDOWS_PER_BLOCK * window), 1, MOST_BLOCKS))
+    stretches, start = np.array_split(np.arange(steps), count), held // -count
+    training = [part[window * bool(i) : start - 1] for i, part in enumerate(stretches)]
+    shuffled = np.random.default_rng(settings.seed).permutation(np.concatenate(training))
+    return Split(shuffled, np.concatenate([part[start:] for part in stretches]))
+
+
+def rows_needed(settings: Settings) -> int:
+    """The fewest calibration rows that support the rate asked for."""
+    if settings.confidence is not None:
+        return math.ceil(math.log1p(-settings.confidence) / math.log1p(-settings.rate))
+    return math.ceil(1 / settings.rate - 1e-9) - 1 if settings.false_alarm_rate else 1
+
+
+def held_out_count(
+    inputs: int, settings: Settings, share: float = HELD_OUT_SHARE, most: int = MAX_HELD_OUT, whole_alarms: bool = True
+) -> int:
+    """Never more than half of the inputs."""
+    needed, held = rows_needed(settings), min(int(inputs * share), most)
+    if 2 * needed > inputs:
+        raise ValueError(
+            f"{asked(settings)} needs {needed:,} held-out rows, so at least {2 * needed:,} "
+            f"normal rows (or {needed:,} passed as calibration); got {inputs:,}."
+        )
+    # Rows past the last whole multiple of 1/rate would only lower the rate under the one asked.
+    if whole_alarms and (alarms := math.floor(settings.rate * (held + 1) + 1e-9)):
+        held = math.ceil(alarms / settings.rate - 1e-9) - 1
+    return max(held, needed)
+
+
+def asked(settings: Settings) -> str:
+    if settings.false_alarm_rate is None and settings.confidence is None:
+        return "A threshold"
+    confidence = f" at confidence {settings.confidence:g}" if settings.confidence else ""
+    return f"A false-alarm rate of {settings.rate:g}{confidence}"

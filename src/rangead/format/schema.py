@@ -1,0 +1,121 @@
+"""What a saved file holds: every constant, option and array that a score depends on.
+
+A record lists its keys and their types. A dataclass binds to one with `@stored`, field by field
+in order, so renaming a class or a field changes no file. Any change here needs a new VERSION and
+a migration, once the present version is released.
+
+A type is a Python type, an Array, a record's name, a set of choices, `[type]` or `Maybe(type)`.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from typing import Any, TypeVar
+
+VERSION = 2
+Class = TypeVar("Class", bound=type[Any])
+
+
+@dataclass(frozen=True)
+class Array:
+    dtype: str
+    rank: int
+
+
+@dataclass(frozen=True)
+class Maybe:
+    present: Any
+
+
+VECTOR, MATRIX, INDICES = Array("f4", 1), Array("f4", 2), Array("i8", 1)
+DOUBLES, DOUBLE_MATRIX = Array("f8", 1), Array("f8", 2)
+NUMBER, WHOLE, TEXT, FLAG = Maybe(float), Maybe(int), Maybe(str), Maybe(bool)
+_TAP = dict(name=str, channels=int, width=int, pooled=bool, averaged=bool, role={"hidden", "logits", "residual"})
+_NETWORK_SOURCE = dict(
+    columns=["column"],
+    left_out=["skipped"],
+    spelling="spelling",
+    options="table options",
+    scaling="scaling",
+    network="network",
+)
+
+RECORDS: dict[str, dict[str, Any]] = {
+    "settings": dict(
+        method={"auto", "paper"}, quantile=NUMBER, borders={"quantile", "iqr", "extrema"},
+        factor=NUMBER, false_alarm_rate=NUMBER, confidence=NUMBER, neuron_fraction=NUMBER,
+        contamination=NUMBER, max_neurons=WHOLE, max_rows=WHOLE, seed=int,
+    ),
+    "detector": dict(
+        taps=["tap"], rows=int, borders=MATRIX, scale=MATRIX, views=["view"], fusion=MATRIX,
+        ceiling=float, threshold="threshold", position_threshold=Maybe("threshold"),
+        lengths=Maybe("lengths"),
+    ),
+    "tap": _TAP,
+    "view": dict(
+        runs=Array("i8", 2), length_floor=float, centre=VECTOR, matrix=MATRIX, bias=VECTOR,
+        low=MATRIX, high=MATRIX,
+    ),
+    "threshold": dict(reference=VECTOR, cut=float, tie=float),
+    "lengths": dict(offset=DOUBLES, spread=DOUBLES, floor=NUMBER, ceiling=float),
+    "usual": dict(edges=INDICES, mean=VECTOR, spread=VECTOR, precision=MATRIX, values=MATRIX),
+    "skipped": dict(name=str, reason=str),
+    # Models.
+    "plan": dict(
+        taps=["model tap"], skipped=["skipped"], weights=str, precision=TEXT, arguments=Maybe([str]),
+    ),
+    "model tap": _TAP | dict(
+        place=str, rank=int, batch_axis=int, channel_axis=int, folded=bool, mask=Maybe("mask"),
+        at_input=bool, call=int, calls=int,
+    ),
+    "mask": dict(module=str, path=[object], rule={"equals", "differs", "tail", "length"}, value=int),
+    # Tables and series.
+    "table": _NETWORK_SOURCE | dict(target=Maybe("target"), header=[str], named=bool),
+    "series": _NETWORK_SOURCE | dict(
+        time=TEXT, dated=bool, sensors=["column"], interval=float, filters="filters",
+    ),
+    "column": dict(
+        name=str, kind={"number", "category", "date"}, may_be_missing=bool, categories=[str],
+        counts=[int], keys=[str], indicators=int, prior_count=float, parts=[{"time", "weekday", "gap"}], since=TEXT,
+    ),
+    "spelling": dict(
+        decimal=Maybe({".", ","}), day_first=FLAG, usual_decimal=Maybe({".", ","}),
+        usual_day_first=FLAG, missing=[str], synonyms=[[str]],
+    ),
+    "table options": dict(
+        task={"auto", "classification", "regression"}, hidden_layer_sizes=Maybe([int]), epochs=WHOLE,
+        learning_rate=float, ignore=[str], keep=[str],
+    ),
+    # Kinds of input: 0 a number, 1 "is missing", 2 "equals the centre", 3 unchanged.
+    "scaling": dict(source=INDICES, kind=INDICES, terms=DOUBLE_MATRIX, linear_reach=float),
+    "network": dict(inputs=int, layers=["layer"], taps=["tap"]),
+    "layer": dict(
+        name=str, weights=MATRIX, bias=VECTOR, activation={"identity", "relu", "tanh", "logistic"},
+        watched=Maybe({"before", "after"}), reads_inputs=bool,
+    ),
+    "target": dict(name=str, classes=[object], mean=float, spread=float),
+    "filters": dict(noise=DOUBLES, trending=Array("?", 1), mean_spans=[int], noise_spans=[int]),
+    "drift state": dict(
+        chance=float, layers=[str], usual_share=float, jitter=float, pace=float, edges=DOUBLES,
+        percentiles=DOUBLES, urn=DOUBLES, odds=DOUBLE_MATRIX, runs=DOUBLE_MATRIX, totals=DOUBLES,
+        marks=INDICES,
+    ),
+}  # fmt: skip
+
+_SOURCES = dict(torch="plan", tokens="plan", onnx="plan", table="table", series="series")
+# The top level of each kind of file.
+KINDS: dict[str, dict[str, Any]] = {
+    kind: dict(source=source, detector="detector", settings="settings", usual=Maybe("usual"))
+    for kind, source in _SOURCES.items()
+} | {"drift": dict(state="drift state")}
+
+CLASSES: dict[str, type] = {}
+
+
+def stored(record: str) -> Callable[[Class], Class]:
+    def bind(cls: Class) -> Class:
+        if len(fields(cls)) != len(RECORDS[record]):
+            raise TypeError(f"{cls.__name__} needs a field for each key of the record {record!r}.")
+        CLASSES[record] = cls
+        return cls
+
+    return bind

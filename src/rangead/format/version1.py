@@ -1,0 +1,159 @@
+"""From version 1, which rangead 0.1.0 wrote, to version 2.
+
+Version 1 left its constants in the code. They are written out here as they were then, so they
+must never follow today's.
+"""
+
+import hashlib
+import inspect
+import re
+import unicodedata
+from typing import Any
+
+import numpy as np
+
+Record = dict[str, Any]
+Arrays = dict[str, np.ndarray]
+
+CEILING, TIE, WINDOW = 1e4, 1e-4, 97
+MISSING = ["", "na", "n/a", "#n/a", "nan", "null", "none", "nat", "<na>", "-", "?"]
+SYNONYMS = {"yes": "true", "no": "false", "wahr": "true", "falsch": "false"}
+MASK_NAMES = ("attention_mask", "src_key_padding_mask", "tgt_key_padding_mask", "key_padding_mask")
+# In a decoder, these layers read the encoder's positions.
+CROSS_ATTENTION = r"(EncDecAttention|encoder_attn|cross_?att\w*)(\.self)?\.(k|v|key|value|c_attn)"
+
+
+def upgrade(kind: str, old: Record, arrays: Arrays, model: Any, weights: str | None) -> Record:
+    if kind == "drift":
+        return {"state": old | dict(jitter=0.01, pace=100)}
+    holder = old["table"] if kind == "series" else old
+    settings = holder["detector"]["settings"]
+    detector = _detector(holder["detector"], fused=settings["method"] == "auto")
+    if kind in ("table", "series"):
+        source, usual = _table(holder, detector), holder["usual"]
+    else:
+        source = _graph(old, model, weights) if kind == "onnx" else _plan(old["plan"], kind, model)
+        source["taps"] = [a | b for a, b in zip(source["taps"], detector["taps"], strict=True)]
+        usual = old.get("columns")
+    if kind == "tokens":
+        spread, mean = old["lengths"]["spread"], old["lengths"]["mean"]
+        detector["lengths"] = dict(offset=mean, spread=spread, floor=None, ceiling=CEILING)
+        detector["position_threshold"] = detector["threshold"]
+        detector["threshold"] = old["threshold"] | dict(tie=TIE)
+    if kind == "series":
+        source |= old | dict(sensors=list(map(_column, old["sensors"])))
+        source["filters"] |= dict(mean_spans=[8, 32, 96], noise_spans=[24, 96])
+        arrays["offset"], arrays["spread"] = (np.append(arrays[old["allowance"]], 0), np.ones(WINDOW + 1))
+        ceiling = detector["ceiling"]
+        detector["lengths"] = dict(offset="offset", spread="spread", floor=0, ceiling=ceiling)
+    return dict(source=source, detector=detector, settings=settings, usual=usual)
+
+
+def _detector(old: Record, fused: bool) -> Record:
+    return old | dict(
+        taps=[tap | dict(averaged=fused and tap["pooled"]) for tap in old["taps"]],
+        views=[view | dict(length_floor=1e-20 if view["unit"] else 0) for view in old["views"]],
+        ceiling=CEILING if fused else sum(tap["width"] for tap in old["taps"]),
+        threshold=old["threshold"] | dict(tie=TIE if fused else 0),
+        position_threshold=None,
+        lengths=None,
+    )
+
+
+def _table(old: Record, detector: Record) -> Record:
+    activations, watched = ("identity", "relu", "tanh", "logistic"), (None, "before", "after")
+    layers = [
+        layer | dict(activation=activations[layer["activation"]], watched=watched[layer["watched"]])
+        for layer in old["network"]["layers"]
+    ]
+    ignored = [item["name"] for item in old["left_out"] if item["reason"] == "ignored"]
+    return old | dict(
+        columns=list(map(_column, old["columns"])),
+        spelling=dict(
+            decimal=None, day_first=None, usual_decimal=None, usual_day_first=old["day_first"],
+            missing=MISSING, synonyms=list(map(list, SYNONYMS.items())),
+        ),
+        options=dict(
+            task="auto", hidden_layer_sizes=None, epochs=None, learning_rate=0.003, ignore=ignored, keep=[]
+        ),
+        scaling=old["scaling"] | dict(linear_reach=3.0),
+        network=old["network"] | dict(layers=layers, taps=detector["taps"]),
+    )  # fmt: skip
+
+
+def _column(old: Record) -> Record:
+    written = (unicodedata.normalize("NFKC", name).strip().lower() for name in old["categories"])
+    keys = [re.sub(r"^(-?\d+)[.,]0+$", r"\1", "" if name in MISSING else name) for name in written]
+    indicators = min(24, sum(count > 1 for count in old["counts"]))
+    return old | dict(keys=[SYNONYMS.get(key, key) for key in keys], indicators=indicators, prior_count=0.5)
+
+
+def _mask(module: str, name: str, true_is_padding: bool) -> Record:
+    return dict(module=module, path=[name], rule="differs" if true_is_padding else "equals", value=0)
+
+
+def _graph(old: Record, model: Any, weights: str | None) -> Record:
+    taps = [
+        tap
+        | dict(place=tap["value"], at_input=False, call=0, calls=1)
+        | dict(mask=tap["mask"] and _mask("", tap["mask"], tap.get("marker", False)))
+        for tap in old["taps"]
+    ]
+    same = model is not None and _graph_fingerprint(model) == old["weights"]
+    weights = weights if same else old["weights"]
+    return old | dict(taps=taps, weights=weights, precision=None, arguments=None)
+
+
+def _graph_fingerprint(model: Any) -> str:
+    from onnx.numpy_helper import to_array
+
+    digest = hashlib.sha256()
+    for weights in model.graph.initializer:
+        digest.update(to_array(weights).tobytes())
+    for node in model.graph.node:
+        digest.update(b"".join(item.t.raw_data for item in node.attribute) + node.op_type.encode())
+    return digest.hexdigest()
+
+
+def _plan(old: Record, kind: str, model: Any) -> Record:
+    """Version 1 looked masks up in the model on every call, so the model says which each tap had."""
+    modules = {} if model is None else dict(model.named_modules())
+    readers = _mask_readers(modules)
+    if padding := old.get("padding"):
+        readers = readers | {"": _mask("", padding["name"], padding["marker"])}
+
+    def mask_of(tap: Record) -> Record | None:
+        if kind == "tokens":
+            return _mask("", "attention_mask", False)
+        if not (modules and readers and tap["pooled"] and tap["masked"]):
+            return None
+        earlier = [name for name in list(modules)[: 1 + list(modules).index(tap["module"])] if name in readers]
+        if re.search(CROSS_ATTENTION, tap["module"]):
+            earlier = [name for name in earlier if not _is_decoder(modules[name])]
+        around = [name for name in earlier if name and f"{tap['module']}.".startswith(f"{name}.")]
+        decoders = [name for name in earlier if _is_decoder(modules[name])]
+        return readers[(around or decoders or [""] * ("" in readers) or earlier or list(readers))[-1]]
+
+    taps = [
+        tap | dict(place=tap["module"], folded=False, calls=calls, mask=mask_of(tap))
+        for tap, calls in zip(old["taps"], old["calls"], strict=True)
+    ]
+    return old | dict(taps=taps, arguments=None)
+
+
+def _mask_readers(modules: dict[str, Any]) -> dict[str, Record]:
+    """The outermost modules that take a mask of a known name, and every encoder or decoder that does."""
+    readers: dict[str, Record] = {}
+    for name, module in modules.items():
+        classes = {cls.__name__ for cls in type(module).__mro__}
+        stack = classes & {"TransformerEncoder", "TransformerDecoder", "PreTrainedModel"}
+        inside = any(name.startswith(f"{outer}.".lstrip(".")) for outer in readers)
+        if "ScriptModule" not in classes and (stack or not inside):
+            known = [n for n in inspect.signature(type(module).forward).parameters if n in MASK_NAMES]
+            if known:
+                readers[name] = _mask(name, known[0], known[0] != "attention_mask")
+    return readers
+
+
+def _is_decoder(module: Any) -> bool:
+    return type(module).__name__.endswith("Decoder") or getattr(module, "is_decoder", False) is True

@@ -1,0 +1,4 @@
+"""The ways to choose what to watch and to build a Detector from normal features."""
+
+from rangead.methods.auto import Auto
+from rangead.methods.method import CEILING, Method, counting_detector

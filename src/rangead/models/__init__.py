@@ -1,0 +1,1 @@
+"""What guarding a model takes in any framework."""

@@ -1,0 +1,145 @@
+"""What the sources and guards of models have in common."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from rangead.detector import Array, Features, Report
+from rangead.explanations import MOST_CORRELATED, Explanation
+from rangead.fitting import Fitted, Settings, fit_source
+from rangead.format import archive
+from rangead.guard import Guard
+from rangead.models.batch import Batch, peek
+from rangead.models.plan import ModelTap, Plan
+from rangead.source import Source
+from rangead.support.atomic import PathLike
+
+
+class ModelSource(Source[Batch]):
+    """A model, and the plan for watching it."""
+
+    input_names: Sequence[str]
+    # The model that the user means, or an error that says why it cannot be watched.
+    open: ClassVar[Callable[[Any], Any]]
+    fingerprint: ClassVar[Callable[[Any], str]]
+    read: ClassVar[Callable[[Any, Any], Iterator[Batch]]]  # a model's batches, before it has a plan
+    # From a model, a batch and the layers asked for: the plan, and whether the batch's inputs differ.
+    discover: ClassVar[Callable[[Any, Batch, Any, Settings], tuple[Plan, bool]]]
+    to_numpy: Any = staticmethod(np.asarray)
+
+    def __init__(self, model: Any, plan: Plan) -> None:
+        self.model, self.plan, self.closed = model, plan, False
+        self.has_columns = not any(tap.pooled for tap in plan.taps)
+
+    @abstractmethod
+    def batch_of(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Batch:
+        """The arguments of a call."""
+
+    @property
+    def taps(self) -> tuple[ModelTap, ...]:
+        return self.plan.taps
+
+    @property
+    def saved(self) -> Plan:
+        return self.plan
+
+    def move_to(self, device: str) -> None:
+        """Where the framework lets a model move."""
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise RuntimeError("This monitor is closed. Fit or load another one.")
+
+    def close(self) -> None:
+        self.closed = True
+
+    def column_values(self, batch: Batch) -> np.ndarray | None:
+        table, *others = batch.arrays().values()
+        if others or table.ndim != 2 or table.shape[1] > MOST_CORRELATED:
+            return None
+        table = self.to_numpy(table)
+        return table.astype(np.float32) if table.dtype.kind == "f" else None
+
+    def column_features(self, batch: Batch, columns: np.ndarray) -> Features:
+        return self.features(batch.map(lambda *_: columns))
+
+    def as_given(self, batch: Batch) -> np.ndarray:
+        return self.to_numpy(batch.first[0])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.model, self.plan)
+
+
+class ModelGuard(Guard[Array]):
+    """Call it as you would the model. It returns the model's own output and a `Report`."""
+
+    source_type: ClassVar[type[ModelSource]]
+    source: ModelSource
+
+    def __init__(self, fitted: Fitted) -> None:
+        super().__init__()
+        self._adopt(fitted)
+
+    @classmethod
+    def fit(
+        cls,
+        model: Any,
+        data: Any,
+        layers: Any = None,
+        calibration: Any = None,
+        shards: int | None = None,
+        **options: Any,
+    ) -> Self:
+        """As `rangead.fit`."""
+        settings = Settings.of(options)
+        model = cls.source_type.open(model)
+        first, data = peek(data, lambda rows: cls.source_type.read(model, rows))
+        plan, vary = cls.source_type.discover(model, first, layers, settings)
+        source = cls.source_type(model, plan)
+        try:
+            return cls(fit_source(source, data, settings, calibration, inputs_vary=vary, shards=shards))
+        except BaseException:
+            source.close()
+            raise
+
+    @classmethod
+    def load(cls, path: PathLike, model: Any) -> Self:
+        """As `rangead.load`, for a file of this kind of guard."""
+        model = cls.source_type.open(model)
+        weights = cls.source_type.fingerprint(model)
+        plan, *rest = archive.read(path, cls.source_type.kind, model, weights)
+        if plan.weights != weights:
+            raise ValueError(
+                f"{path} was fitted on other weights than this model's (fingerprint mismatch). "
+                f"Load the same checkpoint in {plan.precision or 'the same precision'}, or fit again."
+            )
+        return cls(Fitted(cls.source_type(model, plan), *rest))
+
+    def score(self, data: Any) -> Report[Array]:
+        """One Report, on the CPU, for a tensor, an array, a Dataset, a DataLoader or any batches."""
+        return self.report(data)
+
+    def explain(self, *args: Any, **kwargs: Any) -> list[Explanation]:
+        """For each input of a call, the layers, neurons and parts of it that drove its score."""
+        return self.explain_batch(self.source.batch_of(args, kwargs))
+
+    def close(self) -> None:
+        """Let go of the model, leaving it as it was."""
+        self.source.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return self.summary()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.fitted,)
+
+    def _verdict(self, features: Features) -> tuple[Any, Any]:
+        return features.output, self._as_arrays(self.detector.judge(features, self.source.threads))

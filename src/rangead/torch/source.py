@@ -1,0 +1,115 @@
+"""A PyTorch model as a Source, and the checks that make its ranges valid for a call."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from rangead.detector import Detector, Features
+from rangead.explanations import Explanation, explain_features
+from rangead.models.batch import LABELS, Batch, find_array
+from rangead.models.guard import ModelSource
+from rangead.models.plan import Plan
+from rangead.source import ROUNDING
+from rangead.torch.batches import Feeder
+from rangead.torch.discovery import discover
+from rangead.torch.frames import TensorFrame, Wiring
+from rangead.torch.heat import HeatFrame
+from rangead.torch.kernel_frames import PoolingFrame
+from rangead.torch.model import check_model, fingerprint, leading_weight, precision, to_numpy
+
+# The layers that behave otherwise in training mode.
+_MODAL = nn.modules.batchnorm._NormBase | nn.modules.dropout._DropoutNd | nn.RNNBase | nn.MultiheadAttention
+
+
+class TorchSource(ModelSource):
+    kind = "torch"
+    threads = staticmethod(torch.get_num_threads)
+    open, fingerprint, discover = check_model, fingerprint, discover
+    read = staticmethod(lambda model, data: Feeder(model, None).batches(data, ""))
+    to_numpy = staticmethod(to_numpy)
+
+    def __init__(self, model: nn.Module, plan: Plan) -> None:
+        super().__init__(model, plan)
+        self.wiring, self.feeder = Wiring(model, plan.taps), Feeder(model, plan.arguments or ())
+        self.input_names = self.feeder.names
+        self.weight = leading_weight(model)
+        self.precision = getattr(torch, str(plan.precision).removeprefix("torch."))
+        self.rounding, self.gpus = (max(ROUNDING, torch.finfo(self.precision).eps), int(self.weight.is_cuda))
+        self.modal = (model, *(module for module in model.modules() if isinstance(module, _MODAL)))
+        # A call without its mask has no padding, and no mask matters where nothing is pooled.
+        masks = [mask.path[0] for mask in plan.masks if not mask.module]
+        masks += [name for name in self.feeder.names if "mask" in name and self.has_columns]
+        self.optional = {*LABELS, *masks}
+        self.needed = None if plan.arguments is None else set(plan.arguments) - self.optional
+        self.takes_one = self.needed is None or self.needed == self._named((np.ones(1),), {})
+
+    def ready(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> nn.Module:
+        """The model, if it would run on these arguments as it did at fit."""
+        if self.closed:
+            self.check_open()
+        for module in self.modal:
+            if module.training:
+                check_model(self.model)
+        if precision(self.weight) is not self.precision:
+            raise ValueError(
+                f"The monitor was fitted in {self.precision} and the model now runs in {precision(self.weight)}, "
+                "which would change the false-alarm rate. Fit in the precision (and autocast) that you serve in."
+            )
+        usual = self.takes_one and len(args) == 1 and not kwargs
+        if not usual and self.needed is not None and (named := self._named(args, kwargs)) != self.needed:
+            raise ValueError(
+                f"The monitor was fitted with the arguments {sorted(self.needed)} and now gets {sorted(named)}, so its "
+                "ranges do not apply. Fit on batches that are dicts of the arguments that you serve with."
+            )
+        return self.model
+
+    def batches(self, data: Any, action: str) -> Iterator[Batch]:
+        return self.feeder.batches(data, action)
+
+    def batch_of(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Batch:
+        return self.feeder.bind(args, kwargs)
+
+    def features(self, batch: Batch) -> Features:
+        frame = (PoolingFrame if batch.first.is_cpu else TensorFrame)(self.wiring, len(batch))
+        self._run(frame, batch)
+        return Features(frame.values if isinstance(frame, PoolingFrame) else to_numpy(frame.features()))
+
+    def column_features(self, batch: Batch, columns: np.ndarray) -> Features:
+        return self.features(batch.map(lambda _, like: torch.from_numpy(columns).to(like)))
+
+    def explain(self, batch: Batch, detector: Detector) -> list[Explanation]:
+        if not any(tap.pooled for tap in self.taps):
+            return super().explain(batch, detector)
+        frame = HeatFrame(self.wiring, len(batch), detector)
+        self._run(frame, batch)
+        explanations = explain_features(detector, Features(to_numpy(frame.features())), self.threads)
+        frame.add_to(explanations, batch.first)
+        return explanations
+
+    def as_fitted(self, on_worker: bool) -> AbstractContextManager[Any]:
+        lost = on_worker and precision(self.weight) is not self.precision
+        return torch.autocast(self.weight.device.type, self.precision) if lost else nullcontext()
+
+    def move_to(self, device: str) -> None:
+        self.model.to(device)
+
+    def describe(self) -> tuple[str, list[str]]:
+        title = "Token monitor" if self.has_positions else "Monitor"
+        return f"{title} of {type(self.model).__name__}", self.plan.describe()
+
+    def close(self) -> None:
+        super().close()
+        self.wiring.hooks.remove()
+
+    def _run(self, frame: PoolingFrame | TensorFrame, batch: Batch) -> None:
+        args, kwargs = batch.call
+        with torch.no_grad():
+            frame.run(self.ready(args, kwargs), args, kwargs)
+
+    def _named(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> set[str]:
+        given = self.feeder.bind(args, kwargs).arguments.items()
+        return {name for name, value in given if name not in self.optional and find_array([value]) is not None}

@@ -1,0 +1,131 @@
+"""Reading a causal language model's activations token by token."""
+
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rangead.detector import Features
+from rangead.fitting import Settings
+from rangead.methods import Method
+from rangead.models.batch import Batch
+from rangead.models.plan import Mask, ModelTap, Plan, default_taps
+from rangead.torch.discovery import discover
+from rangead.torch.frames import Wiring, channels_last
+from rangead.torch.hooks import Frame, argument_at, dense
+from rangead.torch.model import to_numpy
+from rangead.torch.source import TorchSource
+
+# Early layers know little but the token itself, and late ones are busy with the next.
+DEPTHS = (0.35, 0.55, 0.75)
+# Hugging Face's convention, for a model that the experiments show no mask of.
+ATTENTION_MASK = Mask("", ("attention_mask",), "equals")
+
+
+class TokenFrame(Frame):
+    """Collects over one forward pass, or over all those of a `generate()`."""
+
+    def __init__(self, wiring: Wiring, rows: int) -> None:
+        self.wiring, self.rows = wiring, rows
+        self.parts: list[list[Tensor]] = [[] for _ in wiring.taps]
+        self.lengths = [0] * len(wiring.taps)
+
+    def see(self, slot: int, args: tuple[Any, ...], output: Any) -> None:
+        for index, tap in self.wiring.routes[slot]:
+            value = args[0] if tap.at_input else dense(output)[0]
+            if (tap.batch_axis, tap.channel_axis, value.shape[2:]) != (0, 2, (tap.width,)):
+                value = channels_last(tap, value, self.rows)
+            # With no cache, the whole text was read again.
+            if value.shape[1] == self.lengths[index] + 1 > 1:
+                self.parts[index], self.lengths[index] = [], 0
+            self.parts[index].append(value.clone())
+            self.lengths[index] += value.shape[1]
+
+    def features(self, kept: np.ndarray, output: Any, unread: int = 0) -> Features:
+        """A row for each true entry of `kept[sequence, token]`. The model never got its last `unread`."""
+        read = kept.shape[1] - unread
+        if set(self.lengths) != {read} or len(self.parts[0][0]) != len(kept):
+            raise RuntimeError(
+                f"The watched layers read {sorted(set(self.lengths))} tokens of {read}, so scores cannot "
+                "be matched to tokens. Compiled, speculative and guided decoding are not supported."
+            )
+        values = torch.cat([torch.cat(parts, dim=1) for parts in self.parts], dim=2)
+        return Features(to_numpy(values.float())[kept[:, :read]], kept, kept.sum(axis=1), output)
+
+
+class TokenSource(TorchSource):
+    kind, has_positions = "tokens", True
+
+    def __init__(self, model: Any, plan: Plan) -> None:
+        super().__init__(model, plan)
+        self.has_columns, self.needed = False, None  # generate() adds arguments of its own
+
+    @classmethod
+    def discover(cls, model: Any, batch: Batch, layers: Any, settings: Settings) -> tuple[Plan, bool]:
+        # The head is as wide as the vocabulary, and generate() runs it on the last token only.
+        head = getattr(model, "get_output_embeddings", lambda: None)()
+        _check_inputs(batch.arguments)
+        plan, inputs_vary = discover(model, batch, layers, settings, _token_taps, without=head)
+        if not all(tap.pooled and tap.calls == 1 for tap in plan.taps):
+            raise ValueError("Token scores need layers that run once and see every token. Name such layers in layers=.")
+        given = (mask for mask in plan.masks if not mask.module and mask.path != ("input_ids",))
+        mask = next(given, ATTENTION_MASK)
+        taps = tuple(replace(tap, pooled=False, averaged=False, mask=mask) for tap in plan.taps)
+        plan = replace(plan, taps=taps)
+        with closing(cls(model, plan)) as source:
+            source.check_causal(batch[:1])
+        return plan, inputs_vary
+
+    def prepared(self, batch: Batch) -> tuple[dict[str, Any], np.ndarray]:
+        """The arguments, with positions that start at the first real token; and the real tokens."""
+        inputs, (mask,) = dict(batch.arguments), self.plan.masks
+        _check_inputs(inputs)
+        ids, given = inputs["input_ids"], argument_at(inputs, mask.path)
+        if given is None:
+            return inputs, np.ones(ids.shape, bool)
+        steps = torch.arange(ids.shape[1], device=given.device)
+        real = mask.real(torch, given.reshape(len(ids), -1), lambda: steps)
+        if "position_ids" in self.feeder.names and inputs.get("position_ids") is None:
+            # As generate() does. Without left padding these are the model's default positions.
+            inputs["position_ids"] = (steps - (real.cumsum(dim=1) == 0).sum(dim=1, keepdim=True)).clamp(min=0)
+        return inputs, to_numpy(real)
+
+    def run(self, batch: Batch) -> Features:
+        inputs, kept = self.prepared(batch)
+        frame = TokenFrame(self.wiring, len(batch))
+        return frame.features(kept, self.wiring.hooks.run(frame, self.ready((), inputs), (), inputs))
+
+    def features(self, batch: Batch) -> Features:
+        with torch.no_grad():
+            return replace(self.run(batch), output=None)
+
+    def check_causal(self, batch: Batch) -> None:
+        inputs, kept = self.prepared(batch)
+        ids = inputs["input_ids"][:, kept[0]][:, :8].repeat(1, 2)
+        whole, start = (self.features(Batch({"input_ids": part})).values[0] for part in (ids, ids[:, :1]))
+        if np.abs(whole - start).max() > (1e-3 if self.precision.itemsize > 2 else 0.05) * np.abs(whole).max():
+            raise ValueError("This model is not causal: its tokens see later ones. Guard it with rangead.fit.")
+
+
+def _check_inputs(inputs: dict[str, Any]) -> None:
+    if not isinstance(inputs.get("input_ids"), Tensor) or inputs["input_ids"].ndim != 2:
+        raise ValueError("Token scores need input_ids of shape [sequence, token].")
+    if inputs.get("past_key_values") is not None:
+        raise ValueError("Tokens in a cache of your own were not seen. Pass the whole text, or use monitor.generate.")
+
+
+def _token_taps(taps: Sequence[ModelTap], method: Method) -> list[ModelTap]:
+    """The widest layers are the feed-forward ones: their neurons, or the residual stream that they read."""
+    inputs = [tap for tap in taps if tap.at_input]
+    if len(inputs) < 2:
+        chosen = default_taps(taps, method)
+        return [tap for tap in chosen if tap.channels == max(other.channels for other in chosen)]
+    widest = max(tap.channels for tap in inputs[1:])
+    streams = [tap for tap, following in pairwise(inputs) if following.channels == widest]
+    chosen = [streams[round(depth * (len(streams) - 1))] for depth in DEPTHS]
+    return [replace(tap, role="residual") for tap in dict.fromkeys(chosen)]
