@@ -3,13 +3,23 @@ BIN := .venv/bin
 # Installing skips bytecode, which is quick, so each module must be free to cache its own.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint
+.PHONY: demo test test-lowest lint
 
 demo: .venv/has-torch
 	$(BIN)/rangead demo
 
 test: .venv/has-dev
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile
+
+# The same tests, with every dependency at the lower bound that pyproject.toml gives it.
+test-lowest: .venv-lowest/ready
+	OMP_WAIT_POLICY=passive .venv-lowest/bin/pytest -n 2 --dist loadfile
+
+.venv-lowest/ready: pyproject.toml
+	$(PYTHON) -m venv .venv-lowest
+	grep -oE '"[a-z-]+(\[[a-z]+\])?>=[0-9.]+' $< | sed -E 's/"|\[.*\]//g; s/>=/==/' > .venv-lowest/bounds.txt
+	.venv-lowest/bin/pip install --quiet --no-compile --constraint .venv-lowest/bounds.txt --editable ".[dev]"
+	touch $@
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .

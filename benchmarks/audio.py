@@ -48,8 +48,8 @@ def trained_subject(
     stages = {str(index): stage for index, stage in enumerate(model[:-2])}
     fitted = []
 
-    def batches(own: str) -> Iterator[dict[str, Tensor]]:
-        return ({"input": part} for part in sets[own].split(64))
+    def batches(subset: str) -> Iterator[dict[str, Tensor]]:
+        return ({"input": part} for part in sets[subset].split(64))
 
     def observe(batch: dict[str, Tensor], forward: Callable[[], Observed]) -> Observed:
         if not fitted:
@@ -85,8 +85,10 @@ def main(run: Run) -> None:
     results = {}
     for title, by_fold, seeds in (("random split", False, 1), ("split by fold", True, 1)):
         runs = [
-            own for seed in range(seeds) if (own := run.cached(("audio", title, seed), judge_split, run, by_fold, seed))
+            result
+            for seed in range(seeds)
+            if (result := run.cached(("audio", title, seed), judge_split, run, by_fold, seed))
         ]
-        results[title] = {name: mean_of(own.get(name) for own in runs) for name in (runs[0] if runs else ())}
+        results[title] = {name: mean_of(result.get(name) for result in runs) for name in (runs[0] if runs else ())}
     run.store(("summary", "TCN"), results)
     show_suites("UrbanSound", results)

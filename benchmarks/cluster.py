@@ -21,7 +21,7 @@ def measure(run: Run) -> list[list]:
         dataset = ray.data.read_parquet(str(path), override_num_blocks=24).materialize()
         times = [once(score(detector, dataset, workers=count).materialize)[0] for count in (1, 2)]
         seconds, fitted = once(rangead.RangeAD(random_state=0).fit, dataset)
-        results.append([f"{rows:,}", *(f"{rows / own:,.0f}" for own in (*times, seconds))])
+        results.append([f"{rows:,}", *(f"{rows / taken:,.0f}" for taken in (*times, seconds))])
     state = min(MOST_ROWS * 4 * fitted.detector.layout.size, SAMPLE_BYTES)
     return [[*row, f"{state / 1e6:.0f} MB"] for row in results]
 

@@ -39,9 +39,9 @@ def first_reasons(table: pl.DataFrame) -> list[object]:
             )
         rest = rest.with_columns(pl.when(pl.Series(chosen == name)).then(wrong).otherwise(name).alias(name))
     hits = [
-        own.columns[0].column == name
-        for own, name in zip(detector.explain(rest), chosen, strict=True)
-        if own.is_anomaly
+        explanation.columns[0].column == name
+        for explanation, name in zip(detector.explain(rest), chosen, strict=True)
+        if explanation.is_anomaly
     ]
     return [len(rest), len(hits), float(np.mean(hits))]
 

@@ -29,14 +29,18 @@ def main(_: Run) -> None:
         subjects = [model, *(rangead.fit(twin(model), inputs(256), method=method) for method in ("paper", "auto"))]
         for mode in ("eager", "default", "reduce-overhead"):  # the last one captures a CUDA graph
             torch.compiler.reset()
-            calls = subjects if mode == "eager" else [torch.compile(own, fullgraph=True, mode=mode) for own in subjects]
+            calls = (
+                subjects
+                if mode == "eager"
+                else [torch.compile(subject, fullgraph=True, mode=mode) for subject in subjects]
+            )
             plain, *guarded = medians(*(partial(finished, call, batch) for call in calls), seconds=10)
             rows.append(
                 [
                     name,
                     mode if mode == "eager" else f"compiled, {mode}",
                     duration(plain),
-                    *(over(own, plain) for own in guarded),
+                    *(over(taken, plain) for taken in guarded),
                 ]
             )
     show(torch.cuda.get_device_name(), ["", "", "untouched", '`"paper"`', "default"], rows)

@@ -73,7 +73,7 @@ def fading_noise(run: Run) -> Change:
             for level in levels
             for part in pictures.split(4)
         ]
-    report = rangead.Report.join([own for _, own in results], len(monitor.layers))
+    report = rangead.Report.join([part for _, part in results], len(monitor.layers))
     confidence = torch.cat([logits.softmax(1).amax(1) for logits, _ in results]).numpy()
     steps = np.minimum(1 + np.arange(AFTER) // 250, 4) * len(files)
     return Change(
@@ -97,27 +97,27 @@ def delays(make: Callable[..., Change], *arguments: Any) -> dict[str, list[float
     """For each method, the median delay and the number of false alarms on unchanged streams."""
     change, random = make(*arguments), np.random.default_rng(0)
     quiet = [random.choice(change.normal, BEFORE + AFTER) for _ in range(STREAMS)]
-    drifting = [np.concatenate([own[:BEFORE], change.changed(random)]) for own in quiet]
+    drifting = [np.concatenate([stream[:BEFORE], change.changed(random)]) for stream in quiet]
 
     def ours(stream: np.ndarray) -> float:
         alarm = rangead.DriftAlarm(change.guard)
         return alarm.drift.raised_at if alarm.update(change.report[stream]) else np.inf
 
     def delay(alarms: Iterator[float]) -> float:
-        return float(np.median([own - BEFORE for own in alarms if own >= BEFORE] or [np.inf]))
+        return float(np.median([alarm_at - BEFORE for alarm_at in alarms if alarm_at >= BEFORE] or [np.inf]))
 
-    allowed = sum(ours(own) < np.inf for own in quiet)
+    allowed = sum(ours(stream) < np.inf for stream in quiet)
     results = {"rangead": [delay(map(ours, drifting)), allowed]}
     for name, (build, levels) in PEERS.items():
         for level in levels:
             false = 0
-            for own in quiet:
-                false += first_alarm(build(level), change.confidence[own]) < np.inf
+            for stream in quiet:
+                false += first_alarm(build(level), change.confidence[stream]) < np.inf
                 if false > allowed and level != levels[-1]:
                     break
             if false <= allowed:
                 break
-        results[name] = [delay(first_alarm(build(level), change.confidence[own]) for own in drifting), false]
+        results[name] = [delay(first_alarm(build(level), change.confidence[stream]) for stream in drifting), false]
     return results
 
 

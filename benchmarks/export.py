@@ -47,7 +47,7 @@ def compare(path: Path, feeds, scores: np.ndarray, threshold: float, normal: int
             pickle.dump(arrays(feed), child.stdin)
         pickle.dump({}, child.stdin)
     theirs, flags = np.load(path.with_suffix(".npy")).T
-    areas = [metrics(own[:normal], own[normal:])["auroc"] for own in (scores, theirs)]
+    areas = [metrics(scored[:normal], scored[normal:])["auroc"] for scored in (scores, theirs)]
     return [len(scores), f"{(flags == (scores > threshold)).mean():.2%}", f"{areas[0]:.4f}", f"{areas[1]:.4f}"]
 
 
@@ -65,8 +65,8 @@ def exported(run: Run, name: str, variant: str = "rangead") -> Path:
 
 def agreement(run: Run, name: str) -> list:
     subject, (normal, *sets) = subject_of(run, name), SUBJECTS[name]
-    scores = [subject.observed(run, own)[f"{normal}/rangead"].numpy() for own in sets]
-    feeds = (batch for own in sets for batch in subject.batches(own))
+    scores = [subject.observed(run, subset)[f"{normal}/rangead"].numpy() for subset in sets]
+    feeds = (batch for subset in sets for batch in subject.batches(subset))
     return compare(
         exported(run, name),
         feeds,
@@ -93,7 +93,7 @@ def overhead(run: Run, name: str) -> list[list]:
     """The plain graph is the guarded one, cut back to the model's own output."""
     paths = [exported(run, name, variant) for variant in ("rangead paper", "rangead")]
     graph, plain = onnx.load(paths[1]).graph, run.path("export", f"{name} plain", suffix=".onnx")
-    onnx.utils.extract_model(paths[1], plain, [own.name for own in graph.input], [graph.output[0].name])
+    onnx.utils.extract_model(paths[1], plain, [given.name for given in graph.input], [graph.output[0].name])
     # Three sessions' threads would otherwise spin against each other.
     options = onnxruntime.SessionOptions()
     options.add_session_config_entry("session.force_spinning_stop", "1")
@@ -102,10 +102,10 @@ def overhead(run: Run, name: str) -> list[list]:
         feed = {"x": np.random.default_rng(0).standard_normal((size, 3, 224, 224), np.float32)}
         if name == "DistilBERT":
             feed = {"input_ids": np.full((size, 32), 2000), "attention_mask": np.ones((size, 32), int)}
-        own, *guarded = medians(
+        untouched, *guarded = medians(
             *(partial(session.run, None, feed) for session in sessions), seconds=2 if run.quick else 50, least=5
         )
-        rows.append([name, size, duration(own), *(over(each, own) for each in guarded)])
+        rows.append([name, size, duration(untouched), *(over(each, untouched) for each in guarded)])
     return rows
 
 
@@ -122,8 +122,8 @@ def foreign_graph(run: Run) -> list[list]:
             for at in range(0, len(texts), 16)
         ]
 
-    for title, own in (("all-MiniLM-L6-v2", path), ("the same, dynamically quantised", small)):
-        monitor = rangead.fit(own, batches("sst2_train", 4))
+    for title, graph_path in (("all-MiniLM-L6-v2", path), ("the same, dynamically quantised", small)):
+        monitor = rangead.fit(graph_path, batches("sst2_train", 4))
         normal, odd = (monitor.score(batches("sst2_test", 4)), monitor.score(batches("ood_agnews", 4)))
         rows.append([title, monitor.neurons, metrics(normal.score, odd.score)["auroc"], normal.is_anomaly.mean()])
     return rows
@@ -135,7 +135,7 @@ def main(run: Run) -> None:
     show(
         "ONNX Runtime alone, against eager mode",
         ["", "inputs", "same flag", "AUROC, eager", "AUROC, ONNX"],
-        [[name, *own] for name, own in rows.items() if own],
+        [[name, *cells] for name, cells in rows.items() if cells],
     )
     show(
         "A foreign graph: SST-2 against AG News",
@@ -146,5 +146,5 @@ def main(run: Run) -> None:
     show(
         "A guarded graph over the plain one",
         ["", "batch", "plain", '`"paper"`', "default"],
-        [row for own in tables for row in own or ()],
+        [row for table in tables for row in table or ()],
     )

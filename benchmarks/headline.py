@@ -19,7 +19,7 @@ def main(run: Run) -> None:
     for subject, targets in TARGETS.items():
         path = run.path("summary", subject)
         for suite, target in targets.items() if path.exists() else ():
-            areas = {name: own["auroc"] for name, own in json.loads(path.read_text())[suite].items() if own}
+            areas = {name: result["auroc"] for name, result in json.loads(path.read_text())[suite].items() if result}
             best = max((name for name in areas if not name.startswith("rangead")), key=areas.get)
             title = {"tables": suite, "DistilBERT": "text, DistilBERT", "TCN": "audio, TCN"}.get(
                 subject, f"{suite} images, {subject}"

@@ -45,7 +45,8 @@ def paths(run: Run, name: str) -> list[Path]:
 def read(files: list[Path]) -> Tensor:
     images = (Image.open(path).convert("RGB") for path in files)
     sized = (
-        own if own.size == (224, 224) else transforms.center_crop(transforms.resize(own, 256), 224) for own in images
+        image if image.size == (224, 224) else transforms.center_crop(transforms.resize(image, 256), 224)
+        for image in images
     )
     return torch.stack([transforms.to_tensor(image) for image in sized])
 
@@ -69,18 +70,18 @@ def subject(run: Run, name: str) -> Subject:
     def channels_first(values: Tensor) -> Tensor:
         return values.permute(0, 3, 1, 2) if swin else values
 
-    def batches(own: str) -> Iterator[dict[str, Tensor]]:
+    def batches(subset: str) -> Iterator[dict[str, Tensor]]:
         # Swin-T is slow, so it gets every fourth image in each broken form.
-        files = paths(run, own)[:: 4 if swin and own in BROKEN else 1]
+        files = paths(run, subset)[:: 4 if swin and subset in BROKEN else 1]
         torch.manual_seed(0)
-        return ({"x": BROKEN.get(own, normalised)(read(files[at : at + 4]))} for at in range(0, len(files), 4))
+        return ({"x": BROKEN.get(subset, normalised)(read(files[at : at + 4]))} for at in range(0, len(files), 4))
 
-    def classes(own: str) -> Tensor:
-        ids = wordnet_ids(run, own)
+    def classes(subset: str) -> Tensor:
+        ids = wordnet_ids(run, subset)
         return torch.tensor([sorted(set(ids)).index(each) for each in ids])
 
     every_class = timm.data.ImageNetInfo().label_names()
-    known = [every_class.index(own) for own in sorted(set(wordnet_ids(run, "imagenette_train")))]
+    known = [every_class.index(wordnet_id) for wordnet_id in sorted(set(wordnet_ids(run, "imagenette_train")))]
 
     def known_logits(last_stage: Tensor) -> Tensor:
         last = channels_first(model.norm(last_stage.permute(0, 2, 3, 1))) if swin else last_stage
@@ -90,7 +91,9 @@ def subject(run: Run, name: str) -> Subject:
     def gram() -> object:
         stem = model.patch_embed if swin else nn.Sequential(model.conv1, model.bn1, model.act1, model.maxpool)
         steps = [lambda x: channels_first(stages[0](stem(x)))]
-        steps += [lambda x, own=own: channels_first(own(x.permute(0, 2, 3, 1) if swin else x)) for own in stages[1:]]
+        steps += [
+            lambda x, stage=stage: channels_first(stage(x.permute(0, 2, 3, 1) if swin else x)) for stage in stages[1:]
+        ]
         labelled = zip(
             (batch["x"] for batch in batches("imagenette_train")), classes("imagenette_train").split(4), strict=True
         )
@@ -111,25 +114,25 @@ def subject(run: Run, name: str) -> Subject:
             "inputs": nn.functional.avg_pool2d(batch["x"], 7),
         }
 
-    own = Subject(name, model, head, batches, classes, observe, SUITES)
+    made = Subject(name, model, head, batches, classes, observe, SUITES)
     if swin:
-        own.variants["rangead, a quarter of the neurons"] = {"max_neurons": SWIN_NEURONS // 4}
-    return own
+        made.variants["rangead, a quarter of the neurons"] = {"max_neurons": SWIN_NEURONS // 4}
+    return made
 
 
 def main(run: Run) -> None:
     known = set(wordnet_ids(run, "imagenette_train"))
-    unknown = torch.tensor([own not in known for own in wordnet_ids(run, "imagenet_sample")])
+    unknown = torch.tensor([wordnet_id not in known for wordnet_id in wordnet_ids(run, "imagenet_sample")])
     rates = []
     for name in list(MODELS)[::-1]:
-        own = subject(run, name)
+        tested = subject(run, name)
         results = {
-            title: own.judge(run, title, lambda of: unknown if of == "imagenet_sample" else slice(None))
+            title: tested.judge(run, title, lambda of: unknown if of == "imagenet_sample" else slice(None))
             for title in SUITES
         }
         run.store(("summary", name), results)
         show_suites(name, results)
-        astronomy = [[method, results["far"][method]["auroc ood_astronomy"]] for method in own.variants]
+        astronomy = [[method, results["far"][method]["auroc ood_astronomy"]] for method in tested.variants]
         show(f"{name}: Imagenette against astronomy", ["", "AUROC"], astronomy)
-        rates.append([name, *own.false_alarms(run, "imagenette_train", "imagenette_val even", "imagenette_val")])
+        rates.append([name, *tested.false_alarms(run, "imagenette_train", "imagenette_val even", "imagenette_val")])
     show("False alarms on Imagenette at 1%", ["", "calibrated on training rows", "on validation rows"], rates)

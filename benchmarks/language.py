@@ -39,7 +39,7 @@ def measure(run: Run) -> dict[str, list]:
 
     # The head's 50,257 logits are half of a pass, and the guard does not read them.
     monitor = rangead.fit_tokens(
-        model, (own | {"logits_to_keep": 1} for own in batches(tokens("sst2_train", TRAINING_TEXTS)))
+        model, (batch | {"logits_to_keep": 1} for batch in batches(tokens("sst2_train", TRAINING_TEXTS)))
     )
 
     @torch.no_grad()
@@ -71,37 +71,42 @@ def measure(run: Run) -> dict[str, list]:
         ]
         found.append([name, *areas])
 
-    hosts = [own for own in test if len(own) >= 10][::3]
+    hosts = [text_ids for text_ids in test if len(text_ids) >= 10][::3]
     code = " ".join(ast.unparse(ast.parse(inspect.getsource(heapq.merge)).body[0].body[1:]).split())
     donors = {
-        "the other English texts": [own[1 : 1 + SPAN] for found in others.values() for own in found if len(own) > SPAN],
+        "the other English texts": [
+            text_ids[1 : 1 + SPAN] for found in others.values() for text_ids in found if len(text_ids) > SPAN
+        ],
         "German": sliding_window_view(tokenizer.encode(GERMAN), SPAN).tolist(),
         "Python code": sliding_window_view(tokenizer.encode(code), SPAN).tolist(),
     }
 
     def pointing(spans: list[list[int]]) -> list[float]:
         """How often the highest score, the highest surprise and a random token lie in the span."""
-        starts = [int(random.integers(2, len(own) - 2)) for own in hosts]
+        starts = [int(random.integers(2, len(text_ids) - 2)) for text_ids in hosts]
         spliced = [
-            own[:at] + spans[random.integers(len(spans))] + own[at:] for own, at in zip(hosts, starts, strict=True)
+            text_ids[:at] + spans[random.integers(len(spans))] + text_ids[at:]
+            for text_ids, at in zip(hosts, starts, strict=True)
         ]
         hits = [
-            [0 <= 1 + own[part].argmax() - at < SPAN for part in (2, 3)]
-            for own, at in zip(scored(spliced), starts, strict=True)
+            [0 <= 1 + result[part].argmax() - at < SPAN for part in (2, 3)]
+            for result, at in zip(scored(spliced), starts, strict=True)
         ]
-        return [*np.mean(hits, axis=0), np.mean([SPAN / (len(own) - 1) for own in spliced])]
+        return [*np.mean(hits, axis=0), np.mean([SPAN / (len(text_ids) - 1) for text_ids in spliced])]
 
     prompt = torch.tensor(test[len(test) // 2])[None]
     cached, plain = (
-        monitor.generate(prompt, max_new_tokens=20, use_cache=own, pad_token_id=0)[1].token_score
-        for own in (True, False)
+        monitor.generate(prompt, max_new_tokens=20, use_cache=caching, pad_token_id=0)[1].token_score
+        for caching in (True, False)
     )
-    thirds = np.array_split(np.array([(own[0], own[1]) for own in normal], float), 3)
+    thirds = np.array_split(np.array([(result[0], result[1]) for result in normal], float), 3)
     return {
         "texts": found,
         "span": [[name, *pointing(spans)] for name, spans in donors.items()],
         "cache": [[f"{(cached - plain).nan_to_num().abs().max():.0e}"]],
-        "length": [[name, *own.mean(axis=0)] for name, own in zip(("short", "middle", "long"), thirds, strict=True)],
+        "length": [
+            [name, *third.mean(axis=0)] for name, third in zip(("short", "middle", "long"), thirds, strict=True)
+        ],
     }
 
 

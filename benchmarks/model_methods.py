@@ -83,14 +83,14 @@ def feature_peers(head: nn.Linear, maps: Tensor, classes: Tensor) -> dict[str, C
     }
     for name, detector in on_features.items():
         detector.fit_features(features, classes)
-        peers[name] = lambda part, own=detector: own.predict_features(part.mean(dim=(2, 3)))
+        peers[name] = lambda part, peer=detector: peer.predict_features(part.mean(dim=(2, 3)))
     return {name: partial(batched, peer) for name, peer in peers.items()}
 
 
 def input_peers(inputs: Tensor) -> dict[str, Callable[[Tensor], Any]]:
     """The paper's three separate detectors, on the flattened inputs."""
     fitted = {name: pyod(name, inputs.flatten(1).numpy(), None, 0) for name in INPUT_PEERS}
-    return {name: lambda rows, own=own: own(rows.flatten(1).numpy()) for name, own in fitted.items()}
+    return {name: lambda rows, peer=peer: peer(rows.flatten(1).numpy()) for name, peer in fitted.items()}
 
 
 class Call(nn.Module):

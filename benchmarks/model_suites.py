@@ -61,7 +61,7 @@ class Subject:
                 self.observe(batch, lambda batch=batch: in_one_pass(self.model, monitors, **batch))
                 for batch in self.batches(name)
             ]
-            torch.save({part: torch.cat([own[part] for own in parts]) for part in parts[0]}, path)
+            torch.save({part: torch.cat([seen[part] for seen in parts]) for part in parts[0]}, path)
             run.store(key, {})
         return torch.load(path, mmap=True)
 
@@ -76,20 +76,26 @@ class Subject:
         ]
 
         def mean(scores: list[Any]) -> Row | None:
-            by_set = {name: metrics(scores[0], own) for name, own in zip(suite.anomalous, scores[1:], strict=True)}
-            return (mean_of(by_set.values()) or {}) | {f"auroc {name}": own["auroc"] for name, own in by_set.items()}
+            by_set = {name: metrics(scores[0], odd) for name, odd in zip(suite.anomalous, scores[1:], strict=True)}
+            return (mean_of(by_set.values()) or {}) | {
+                f"auroc {name}": result["auroc"] for name, result in by_set.items()
+            }
 
         def peers() -> dict[str, Row | None]:
             fitted = {"maps": feature_peers(self.head, normal["maps"], self.classes(suite.normal))}
             if "inputs" in normal:
                 fitted["inputs"] = input_peers(normal["inputs"])
             return {
-                name: mean([peer(own[part]) for own in sets]) for part in fitted for name, peer in fitted[part].items()
+                name: mean([peer(seen[part]) for seen in sets])
+                for part in fitted
+                for name, peer in fitted[part].items()
             }
 
         prefix = f"{suite.normal}/"
         ours = {
-            part.removeprefix(prefix): mean([own[part] for own in sets]) for part in sets[0] if part.startswith(prefix)
+            part.removeprefix(prefix): mean([seen[part] for seen in sets])
+            for part in sets[0]
+            if part.startswith(prefix)
         }
         return ours | (run.cached((self.name, "peers", title), peers) or {})
 

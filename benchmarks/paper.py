@@ -61,7 +61,7 @@ def ablations(task: Task) -> dict[str, list[Row]]:
         snapshots += [copy.deepcopy(mlp)] * (epoch in CHECKPOINTS)
     return {
         "width": [guarded(*model) for model in models.values()],
-        "epochs": [guarded(own, sets) for own in snapshots],
+        "epochs": [guarded(snapshot, sets) for snapshot in snapshots],
         "borders": [guarded(*models[1000], **options) for options in BORDERS],
     }
 
@@ -77,7 +77,9 @@ def swin(run: Run) -> None:
     rows = []
     for (where, sigma), published in PUBLISHED.items():
         monitor = rangead.fit(torch.nn.Identity().eval(), normal[where], method="paper", quantile=sigma)
-        found = [metrics(monitor.score(test[where]).score, monitor.score(own[where]).score)["auroc"] for own in odd]
+        found = [
+            metrics(monitor.score(test[where]).score, monitor.score(odd_rows[where]).score)["auroc"] for odd_rows in odd
+        ]
         rows.append([f"{where}, σ = {sigma}", monitor.neurons, found[0], published[0], found[1], published[1]])
     peers = run.cached(("Swin-T", "peers", "far"), dict)
     for name, published in {
@@ -103,7 +105,7 @@ def main(run: Run) -> None:
     methods = {f"paper, width {width}": at_width(width, 2 if run.quick else epochs) for width, epochs in EPOCHS.items()}
     peers = {name: peer for name, peer in PEERS.items() if name not in ("LUNAR", "whitened KNN", "Mahalanobis")}
     results = per_task(run, SUITES[0], found, methods | peers)
-    areas = {name: [own["auroc"] for own in each] for name, each in results.items() if all(each)}
+    areas = {name: [result["auroc"] for result in each] for name, each in results.items() if all(each)}
     ranks = dict(zip(areas, rankdata(-np.array(list(areas.values())), axis=0).mean(axis=1), strict=True))
     ranks = dict(sorted(ranks.items(), key=lambda pair: pair[1]))
     # Nemenyi's critical difference at 5%.
@@ -118,16 +120,20 @@ def main(run: Run) -> None:
     plots.comparison(run, areas, ranks, critical)
 
     found = sorted(found, key=lambda task: len(task.train))[:ABLATION_TABLES]
-    each = [own for task in found if (own := run.cached(("ablations", task.name), ablations, task))]
+    each = [result for task in found if (result := run.cached(("ablations", task.name), ablations, task))]
     if each:
         means = {
-            name: [mean_of(column) for column in zip(*(own[name] for own in each), strict=True)] for name in each[0]
+            name: [mean_of(column) for column in zip(*(result[name] for result in each), strict=True)]
+            for name in each[0]
         }
         plots.ablations(run, means, WIDTHS, CHECKPOINTS, BORDERS)
         for name, settings in (("width", WIDTHS), ("epochs", CHECKPOINTS), ("borders", BORDERS)):
             show(
                 f"Ablation: {name}",
                 ["", "AUROC", "false alarms"],
-                [[own, mean["auroc"], mean["false alarms"]] for own, mean in zip(settings, means[name], strict=True)],
+                [
+                    [setting, mean["auroc"], mean["false alarms"]]
+                    for setting, mean in zip(settings, means[name], strict=True)
+                ],
             )
     swin(run)

@@ -37,17 +37,17 @@ def ablations(
     run: Run, means: dict[str, list[Row]], widths: Sequence[int], epochs: Sequence[int], borders: Sequence[dict]
 ) -> None:
     figure, (first, second, third) = plt.subplots(1, 3, figsize=(12, 3.2), sharey=True)
-    first.semilogx(widths, [own["auroc"] for own in means["width"]], "o-", color=OURS)
+    first.semilogx(widths, [mean["auroc"] for mean in means["width"]], "o-", color=OURS)
     first.set(xlabel="neurons per hidden layer", ylabel="AUROC")
-    second.plot(list(map(str, epochs)), [own["auroc"] for own in means["epochs"]], "o-", color=OURS)
+    second.plot(list(map(str, epochs)), [mean["auroc"] for mean in means["epochs"]], "o-", color=OURS)
     second.set(xlabel="epochs, at width 100")
     for kind in ("quantile", "iqr", "extrema"):
-        own = [
+        points = [
             mean
             for mean, options in zip(means["borders"], borders, strict=True)
             if options.get("borders", "quantile") == kind
         ]
-        third.plot([mean["false alarms"] for mean in own], [mean["auroc"] for mean in own], "o-", label=kind)
+        third.plot([mean["false alarms"] for mean in points], [mean["auroc"] for mean in points], "o-", label=kind)
     third.set_xscale("symlog", linthresh=1e-3)
     third.set(xlabel="false-positive rate at a tenth of the neurons")
     third.legend()

@@ -62,5 +62,5 @@ def main(run: Run) -> None:
     show(
         "Error after rejecting flagged rows (5% rate)",
         ["", "all rows", "unflagged rows", "flagged"],
-        [[name, *np.mean(own, axis=0)] for name, own in errors.items() if all(own)],
+        [[name, *np.mean(by_seed, axis=0)] for name, by_seed in errors.items() if all(by_seed)],
     )

@@ -34,5 +34,7 @@ def main(run: Run) -> None:
                 )["auroc"]
                 for share in SHARES
             )
-            rows.append([f"{suite} ({len(found)})", name, clean, *(f"{own:.3f} ({own - clean:+.3f})" for own in dirty)])
+            rows.append(
+                [f"{suite} ({len(found)})", name, clean, *(f"{area:.3f} ({area - clean:+.3f})" for area in dirty)]
+            )
     show("Anomalies hidden in the normal data", ["suite", "", "clean", "1%", "5%"], rows)

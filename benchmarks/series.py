@@ -85,8 +85,8 @@ def simulated_false_alarms(steps: int) -> list[float]:
         wave = np.sin(np.arange(len(noise)) / 7)[:, None] + 0.1 * noise
         rates.append(
             [
-                rangead.SeriesDetector(seed=seed).fit(own[:steps]).report(own[steps:]).is_anomaly.mean()
-                for own in (noise, wave, lfilter([1], [1, -0.9], noise, axis=0))
+                rangead.SeriesDetector(seed=seed).fit(signal[:steps]).report(signal[steps:]).is_anomaly.mean()
+                for signal in (noise, wave, lfilter([1], [1, -0.9], noise, axis=0))
             ]
         )
     return np.mean(rates, axis=0).tolist()
@@ -133,12 +133,18 @@ def main(run: Run) -> None:
     show(
         "False alarms at 1% on simulated sensors",
         ["steps of history", "noise", "a wave", "autoregression (0.9)"],
-        [[f"{steps:,}", *own] for steps, own in simulated.items() if own],
+        [[f"{steps:,}", *rates] for steps, rates in simulated.items() if rates],
     )
     sets = [
-        own for path in files(run, "series") if (own := run.cached(("ucr", path.stem), held_out_class, run, path.stem))
+        result
+        for path in files(run, "series")
+        if (result := run.cached(("ucr", path.stem), held_out_class, run, path.stem))
     ]
     show_suites(
         "Whole series",
-        {"UCR, a class held out": {name: mean_of(own.get(name) for own in sets) for name in (sets[0] if sets else ())}},
+        {
+            "UCR, a class held out": {
+                name: mean_of(result.get(name) for result in sets) for name in (sets[0] if sets else ())
+            }
+        },
     )

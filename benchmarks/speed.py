@@ -24,7 +24,7 @@ def main(run: Run) -> None:
     show(
         "A monitor over the untouched model",
         ["", "batch", "untouched", '`"paper"`', "default"],
-        [row for own in tables for row in own or ()],
+        [row for table in tables for row in table or ()],
     )
     for title, (measure, header) in SECTIONS.items():
         if rows := run.cached(("speed", measure.__name__), measure, run):

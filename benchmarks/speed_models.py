@@ -85,11 +85,11 @@ def overhead(run: Run, name: str) -> Table:
         batch = inputs(size)
         plain, *guarded = medians(
             partial(model, batch),
-            *(partial(flags, own, batch) for own in monitors),
+            *(partial(flags, monitor, batch) for monitor in monitors),
             seconds=1 if run.quick else seconds,
             least=3,
         )
-        rows.append([name, size, duration(plain), *(over(own, plain) for own in guarded)])
+        rows.append([name, size, duration(plain), *(over(taken, plain) for taken in guarded)])
     return rows
 
 
@@ -104,7 +104,7 @@ def range_check(_: Run) -> Table:
             check, FLOAT32, values.data_ptr(), size, 2000, borders.ctypes.data, 2000,
             report.buffer_info()[0], 0, 1, torch.get_num_threads,
         )  # fmt: skip
-        calls = (kernel, partial(monitor, values), lambda own=values: ((own < low) | (own > high)).sum(1), values.sum)
+        calls = (kernel, partial(monitor, values), lambda x=values: ((x < low) | (x > high)).sum(1), values.sum)
         ours, whole, expression, read = medians(*calls, seconds=1.5)
         rows.append(
             [size, duration(ours), f"{expression / ours:.0f}×", f"{ours / read:.2f}×", f"{expression / whole:.0f}×"]
@@ -141,7 +141,8 @@ def generation(run: Run) -> Table:
     for size, tokens in ((1, 10), (1, 100), (10, 10))[: 1 if run.quick else None]:
         prompt, options = (token_ids(size, 16), {"max_new_tokens": tokens, "min_new_tokens": tokens, "pad_token_id": 0})
         plain, guarded = medians(
-            *(partial(own.generate, prompt, **options) for own in (model, monitor)), seconds=2 if run.quick else 60
+            *(partial(subject.generate, prompt, **options) for subject in (model, monitor)),
+            seconds=2 if run.quick else 60,
         )
         rows.append([size, tokens, duration(plain), over(guarded, plain)])
     return rows

@@ -40,12 +40,12 @@ def estimator(run: Run) -> Table:
     classes = train[:, :3].argmax(axis=1)
 
     def compare(title: str, ours: Callable, peers: dict[str, Callable], least: int = 3) -> None:
-        own, *others = medians(ours, *peers.values(), seconds=1.5, least=least)
+        our_time, *others = medians(ours, *peers.values(), seconds=1.5, least=least)
         rows.append(
             [
                 title,
-                duration(own),
-                ", ".join(f"{name} {other / own:.1f}×" for name, other in zip(peers, others, strict=True)),
+                duration(our_time),
+                ", ".join(f"{name} {other / our_time:.1f}×" for name, other in zip(peers, others, strict=True)),
             ]
         )
 
@@ -114,7 +114,7 @@ def paper_times(run: Run) -> Table:
                 medians(partial(scorer, task.normal), seconds=0.1, least=1)[0]
                 for (_, scorer), task in zip(fits, small, strict=True)
             ]
-            points[name] = (mean_of(cached[name])["auroc"], np.mean(scoring), np.mean([own for own, _ in fits]))
+            points[name] = (mean_of(cached[name])["auroc"], np.mean(scoring), np.mean([taken for taken, _ in fits]))
     plots.times(run, points)
     return [[name, point[0], duration(point[1]), duration(point[2])] for name, point in points.items()]
 
@@ -243,12 +243,12 @@ def scaling(run: Run) -> Table:
         times = medians(partial(call, inputs[0]), seconds=0.3)
         # Ten usual calls against one large one, so that both meet the same caches and load.
         tenfold, large = medians(
-            lambda call=call, own=inputs[1]: [call(own) for _ in range(10)], partial(call, inputs[2]), seconds=3
+            lambda call=call, given=inputs[1]: [call(given) for _ in range(10)], partial(call, inputs[2]), seconds=3
         )
         times += [tenfold / 10, large]
-        for own in inputs[1:]:
+        for given in inputs[1:]:
             tracemalloc.start()
-            call(own)
+            call(given)
             peaks.append(tracemalloc.get_traced_memory()[1])
             tracemalloc.stop()
         rows.append(
@@ -272,6 +272,6 @@ def fit_memory(_: Run) -> Table:
     )
     results = {batches: process("-c", code, batches) for batches in (100, 1000)}
     return [
-        [f"`rangead.fit`, MLP, {1000 * batches:,} rows", duration(own[0]), f"{own[1]:.0f} MB"]
-        for batches, own in results.items()
+        [f"`rangead.fit`, MLP, {1000 * batches:,} rows", duration(cost[0]), f"{cost[1]:.0f} MB"]
+        for batches, cost in results.items()
     ]

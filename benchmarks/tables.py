@@ -25,7 +25,10 @@ def per_task(run: Run, suite: str, found: Iterable[Task], methods: dict[str, Met
 def compare(run: Run, suite: str, found: Iterable[Task], methods: dict[str, Method]) -> dict[str, Row | None]:
     """Each method's mean over the tasks; None until it has run on nearly all of them."""
     results = per_task(run, suite, found, methods)
-    return {name: mean_of(own) if own.count(None) <= len(own) // 10 else None for name, own in results.items()}
+    return {
+        name: mean_of(by_task) if by_task.count(None) <= len(by_task) // 10 else None
+        for name, by_task in results.items()
+    }
 
 
 def peers_for(run: Run, suite: str) -> dict[str, Method]:

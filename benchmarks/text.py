@@ -47,9 +47,9 @@ def subject(run: Run) -> Subject:
 
 
 def main(run: Run) -> None:
-    own = subject(run)
-    results = {"text": own.judge(run, "text")}
+    tested = subject(run)
+    results = {"text": tested.judge(run, "text")}
     run.store(("summary", "DistilBERT"), results)
     show_suites("DistilBERT", results)
-    rates = own.false_alarms(run, "sst2_train", "sst2_dev", "sst2_test")
+    rates = tested.false_alarms(run, "sst2_train", "sst2_dev", "sst2_test")
     show("False alarms on SST-2 at 1%", ["calibrated on training rows", "on validation rows"], [rates])

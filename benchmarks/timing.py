@@ -20,7 +20,7 @@ def medians(*calls: Callable[[], object], seconds: float = 2, least: int = 3) ->
             start = time.perf_counter()
             calls[index]()
             times[index].append(time.perf_counter() - start)
-    return [float(np.median(own)) for own in times]
+    return [float(np.median(taken)) for taken in times]
 
 
 def once(call: Callable[..., object], *args: object) -> tuple[float, object]:
@@ -53,11 +53,11 @@ def process(*words: object) -> tuple[float, float]:
 
 def twin(model: nn.Module) -> nn.Module:
     """The same weights in memory under other modules, so that a monitor's hooks leave the original untouched."""
-    return copy.deepcopy(model, {id(own): own for own in (*model.parameters(), *model.buffers())})
+    return copy.deepcopy(model, {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())})
 
 
 def duration(seconds: float) -> str:
-    size, unit = next(own for own in ((1, "s"), (1e-3, "ms"), (0, "µs")) if seconds >= 0.9995 * own[0])
+    size, unit = next(scale for scale in ((1, "s"), (1e-3, "ms"), (0, "µs")) if seconds >= 0.9995 * scale[0])
     return f"{seconds / (size or 1e-6):.3g} {unit}"
 
 

@@ -6,6 +6,7 @@ import runpy
 import shlex
 import shutil
 import subprocess
+import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -66,7 +67,9 @@ def run_page(page, cli):
 
 
 @pytest.mark.parametrize(
-    "page", [own for own in PAGES if "```python" in own.read_text() and own.name != "ray.md"], ids=lambda own: own.name
+    "page",
+    [page for page in PAGES if "```python" in page.read_text() and page.name != "ray.md"],
+    ids=lambda page: page.name,
 )
 def test_docs(page, cli):
     assert run_page(page, cli)
@@ -75,6 +78,12 @@ def test_docs(page, cli):
 @pytest.mark.parametrize("page", sorted(RELEASED.glob("*.md")), ids=lambda page: page.name)
 def test_the_examples_of_the_first_release(page, cli):
     assert run_page(page, cli)
+
+
+def test_the_architecture_lists_the_folders_in_the_order_of_their_imports():
+    listed = re.findall(r"^\| `(\w+)(?:/|\.py)` \|", (ROOT / "docs/architecture.md").read_text(), re.M)
+    layers = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]["contracts"][0]["layers"]
+    assert listed == re.findall(r"\b[a-z]+", " ".join(layers))
 
 
 def test_links_lead_somewhere():

@@ -1,6 +1,6 @@
 """A guard is a Source and a Detector. What every guard does is written here, once."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any, ClassVar, Generic, Self, Unpack
 
@@ -73,8 +73,9 @@ class Guard(Generic[Array]):
         for batch in self.batches(data, "Scoring"):
             for piece in source.pieces(batch):
                 reports.append(judge(source.features(piece), source.threads))
-        whole = len(reports) == 1 and not source.has_positions
-        return self._as_arrays(reports[0] if whole else Report.join(reports, len(source.taps)))
+        if len(reports) == 1 and not source.has_positions:
+            return self._as_arrays(reports[0])
+        return self._as_arrays(Report.join(reports, len(source.taps)))
 
     def explain(self, data: Any) -> list[Explanation]:
         """For each input, the columns or parts of it, the layers and the neurons that drove its score."""
@@ -105,7 +106,7 @@ class Guard(Generic[Array]):
         """What is watched, what is left out and why, and the threshold."""
         return summarise(self.detector, self.fitted.settings, *self.source.describe())
 
-    def batches(self, data: Any, action: str) -> Iterator[Any]:
+    def batches(self, data: Any, action: str) -> Iterable[Any]:
         """`data` as batches of this guard's source."""
         return self.source.batches(data, action)
 

@@ -59,7 +59,7 @@ def oracle(detector, row):
             assert group == np.linalg.norm(point - (view.low + view.high) / 2, axis=1).argmin()
         penalties.append(np.mean([max(a - x, x - b, 0) ** 2 for x, a, b in zip(point, bottom, top, strict=True)]))
     return count, sum(
-        weight * math.log1p(own / unit) for own, (weight, unit) in zip(penalties, detector.fusion, strict=True)
+        weight * math.log1p(penalty / unit) for penalty, (weight, unit) in zip(penalties, detector.fusion, strict=True)
     )
 
 
@@ -145,5 +145,5 @@ def test_counting_in_place_agrees_with_the_expression(dtype, rows, width):
     values = values.to(dtype)
     report = monitor(values)[1].numpy()
     expected = by_torch(monitor.detector, values.float().numpy())
-    for name, own in vars(expected).items():
-        np.testing.assert_allclose(getattr(report, name), own, rtol=1e-6)
+    for name, values in vars(expected).items():
+        np.testing.assert_allclose(getattr(report, name), values, rtol=1e-6)

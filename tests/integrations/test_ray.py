@@ -31,7 +31,7 @@ def ray():
         cluster = Cluster(initialize_head=True, head_node_args=node | {"include_dashboard": False})
         cluster.add_node(**node)
         ray.init(cluster.address)
-        assert [own["NodeManagerAddress"] for own in ray.nodes()] == ["127.0.0.1"] * 2
+        assert [found["NodeManagerAddress"] for found in ray.nodes()] == ["127.0.0.1"] * 2
         yield ray
         ray.shutdown()
         cluster.shutdown()

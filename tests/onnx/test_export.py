@@ -18,7 +18,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore:Left ou
 def run(path, feed):
     onnx.checker.check_model(path)
     session = onnxruntime.InferenceSession(path)
-    return dict(zip([own.name for own in session.get_outputs()], session.run(None, feed), strict=True))
+    return dict(zip([output.name for output in session.get_outputs()], session.run(None, feed), strict=True))
 
 
 def assert_agrees(outputs, report):

@@ -90,7 +90,7 @@ def test_scikit_learn_graphs_from_the_command_line_without_torch(tmp_path):
         "print('torch' in sys.modules)"
     )
     assert python(code, cwd=tmp_path).endswith("False\n")
-    assert [own.name for own in onnx.load(tmp_path / "out.onnx").graph.output][-3:] == [
+    assert [output.name for output in onnx.load(tmp_path / "out.onnx").graph.output][-3:] == [
         "score",
         "p_value",
         "is_anomaly",

@@ -106,9 +106,9 @@ def test_the_corrupted_column_is_the_first_reason(load):
     columns = random.integers(rows.shape[1], size=len(test))
     test[np.arange(len(test)), columns] += random.choice([-4, 4], len(test)) * (rows.std(axis=0)[columns] + 1e-3)
     named = [
-        own.columns[0].column == f"x{column}"
-        for own, column in zip(detector.explain(test), columns, strict=True)
-        if own.is_anomaly
+        found.columns[0].column == f"x{column}"
+        for found, column in zip(detector.explain(test), columns, strict=True)
+        if found.is_anomaly
     ]
     assert len(named) >= 10 and np.mean(named) >= 0.9
 
@@ -211,7 +211,7 @@ def test_a_regressor_notices_targets_past_the_trained_ones(sign):
     target = rows.sum(axis=1)
     odd = sign * target > np.quantile(sign * target, 0.9)
     detector = rangead.RangeAD(random_state=0).fit(rows[~odd][:2000], target[~odd][:2000])
-    normal, beyond = (detector.report(own).score for own in (rows[~odd][2000:], rows[odd]))
+    normal, beyond = (detector.report(part).score for part in (rows[~odd][2000:], rows[odd]))
     assert np.mean(beyond[:, None] > normal) > 0.88
 
 

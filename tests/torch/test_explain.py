@@ -41,4 +41,4 @@ def test_columns_layers_and_neurons(method):
     assert explanation.is_anomaly and explanation.score == pytest.approx(monitor(row)[1].score.item(), rel=1e-4)
     assert (explanation.columns[0].column, explanation.columns[0].value) == ("x5", 12)
     assert set(explanation.layers) == set(monitor.layers)
-    assert explanation.neurons and not any(own.low <= own.value <= own.high for own in explanation.neurons)
+    assert explanation.neurons and not any(n.low <= n.value <= n.high for n in explanation.neurons)

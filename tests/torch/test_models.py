@@ -102,7 +102,7 @@ def test_constant_and_ragged_layers_are_skipped_with_the_reason(name, layer, rea
     ],
 )
 def test_a_neuron_is_a_channel(name, layers, widths):
-    assert [own.shape[1] for own in guarded(name, layers=layers)[1].ranges.values()] == widths
+    assert [borders.shape[1] for borders in guarded(name, layers=layers)[1].ranges.values()] == widths
 
 
 def test_gpt2_layers_keep_their_channels_last():
@@ -206,9 +206,9 @@ def test_single_inputs_in_a_list_are_explained():
         rangead.fit(cnn(), ["some", "text"])
 
 
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda own: pickle.loads(pickle.dumps(own))])
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda field: pickle.loads(pickle.dumps(field))])
 def test_a_report_copies_whole_before_any_field_is_read(duplicate, method):
     monitor, x = rangead.fit(mlp(), torch.randn(200, 8), method=method), 2 * torch.randn(5, 8)
     expected = dataclasses.asdict(monitor(x)[1])
     torch.testing.assert_close(dataclasses.asdict(duplicate(monitor(x)[1])), expected)
-    assert [own.dtype for own in expected.values()][2:4] == [torch.bool, torch.int64]
+    assert [field.dtype for field in expected.values()][2:4] == [torch.bool, torch.int64]

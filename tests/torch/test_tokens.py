@@ -24,7 +24,7 @@ def test_points_to_a_foreign_span(monitor):
     report = monitor(ids)[1]
     assert report.token_is_anomaly[:, 9:12].float().mean() > 0.6 > 0.2 > report.token_is_anomaly[:, :9].float().mean()
     assert report.p_value.max() < 0.2
-    heat = sum(own.tokens for own in monitor.explain(ids))
+    heat = sum(found.tokens for found in monitor.explain(ids))
     assert 9 <= heat.argmax() <= 11
 
 

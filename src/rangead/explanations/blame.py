@@ -52,7 +52,9 @@ def learn_usual(inputs: np.ndarray, edges: np.ndarray | None) -> Usual:
         precision = np.linalg.inv(standard.T @ standard / len(sample) + shrinkage * np.eye(size))
     ranks = ((np.arange(VALUES) + 0.5) / VALUES * len(sample)).astype(int)
     runs = (sample[:, start:stop] for start, stop in pairwise(bounds))
-    values = np.hstack([run[np.lexsort(run.T[::-1])[ranks]] for run in runs])
+    values = np.hstack(
+        [(np.sort(run, 0) if run.shape[1] == 1 else run[np.lexsort(run.T[::-1])])[ranks] for run in runs]
+    )
     return Usual(bounds, *(array.astype(np.float32) for array in (mean, spread, precision, values)))
 
 

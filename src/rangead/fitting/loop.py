@@ -72,8 +72,9 @@ def fit_source(
     held = seen.finish(source)
     detector = _build(source, seen.state, settings, inputs_vary)
     rest = held if calibration is None else map(source.features, source.parts(calibration, "Calibrating"))
+    detector = calibrated(detector, source, rest, settings)
     usual = learn_usual(seen.columns.whole(np.vstack)[0], source.column_edges) if seen.columns.parts else None
-    return Fitted(source, calibrated(detector, source, rest, settings), settings, usual)
+    return Fitted(source, detector, settings, usual)
 
 
 def numbered(batches: Iterable[Any], first: int) -> Iterator[tuple[Any, np.ndarray]]:

@@ -48,7 +48,7 @@ class Column:
 
     @cached_property
     def code_of(self) -> dict[str, int]:
-        return {key: code for code, key in enumerate(self.keys)}
+        return {word: code for words in (self.categories, self.keys) for code, word in enumerate(words)}
 
     @cached_property
     def rarity(self) -> np.ndarray:
@@ -58,7 +58,9 @@ class Column:
     def codes(self, column: pl.Series, cells: CellReader) -> np.ndarray:
         column = column.cast(pl.String).fill_null("")
         written = column.unique()
-        if not (codes := [self.code_of.get(key, UNSEEN) for key in cells.keys(written)]):
+        # Working out keys takes a millisecond, and most files spell their categories as at fit.
+        keys = written if all(word in self.code_of for word in written) else cells.keys(written)
+        if not (codes := [self.code_of.get(key, UNSEEN) for key in keys]):
             return np.empty(0, int)
         return column.replace_strict(written, codes, return_dtype=pl.Int64).to_numpy()
 

@@ -1,6 +1,6 @@
 """The scikit-learn outlier detector."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any, Self
 
@@ -131,7 +131,9 @@ class RangeAD(RowGuard, OutlierMixin, BaseEstimator):
         if isinstance(X, np.ndarray) and any(names):
             raise ValueError("ignore and keep take column names, and an array has none. Pass a frame.")
         cells = CellReader(Spelling(self.decimal, self.day_first))
-        self._adopt(fit_table(X, y, self._settings(), options, cells, self._mlp()))
+        self._fitted = fit_table(X, y, self._settings(), options, cells, self._mlp())
+        if cluster.is_dataset(X):  # scikit-learn has not seen its columns
+            self._adopt(self._fitted)
         return self
 
     def fit_predict(self, X: Any, y: Any = None) -> np.ndarray:
@@ -165,12 +167,12 @@ class RangeAD(RowGuard, OutlierMixin, BaseEstimator):
 
         export_table(self.source, self.detector, path)
 
-    def batches(self, data: Any, action: str) -> Iterator[Rows]:
-        source = self.source
+    def batches(self, data: Any, action: str) -> Iterable[Rows]:
+        source: Any = self.fitted.source
         # scikit-learn's validation takes longer than scoring a row does.
         plain = type(data) is np.ndarray and not source.named and data.shape[1:] == (source.raw_size,)
         if plain and data.dtype in FLOATS:
-            return iter((Rows(data),))
+            return (Rows(data),)
         return source.batches(data if cluster.is_dataset(data) else self._table(data, reset=False), action)
 
     @property
@@ -235,10 +237,9 @@ class RangeAD(RowGuard, OutlierMixin, BaseEstimator):
         return to_series(values, str(getattr(y, "name", None) or "y"))
 
     def _table(self, X: Any, reset: bool) -> pl.DataFrame | np.ndarray:
-        if is_frame(X) and (reset or self.source.named):
-            # scikit-learn counts only text as names.
-            named = all(isinstance(name, str) for name in X.columns)
-            X = X if named else to_frame(X)
+        # scikit-learn counts only text as names; a frame with other ones may go by position.
+        by_name = is_frame(X) and (reset or hasattr(self, "feature_names_in_") == isinstance(X.columns[0], str))
+        if by_name and (reset or self.source.named):
             validate_data(self, X, reset=reset, skip_check_array=True)
             return to_frame(X)
         limits: dict[str, Any] = {"ensure_all_finite": False, "ensure_min_samples": 2 * reset}

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -44,7 +45,13 @@ class Scaling:
         if (len(self.kind), self.terms.shape) != (size, (5, size)) or self.source.min() < 0:
             raise ValueError("the column scaling's arrays do not fit together")
 
+    @cached_property
+    def reads(self) -> int:
+        return int(self.source.max()) + 1
+
     def apply(self, raw: np.ndarray) -> np.ndarray:
+        if raw.shape[1] != self.reads:
+            raise ValueError(f"Expected {self.reads} values a row, got {raw.shape[1]}.")
         inputs = np.empty((len(raw), len(self.source)), np.float32)
         _scale(raw, self.source, self.kind, self.terms, float(self.linear_reach), inputs)
         return inputs

@@ -63,7 +63,7 @@ class NetworkSource(Source[Rows]):
     has_columns = True
 
     def __post_init__(self) -> None:
-        if len(self.scaling.source) != self.network.inputs or self.scaling.source.max() >= self.raw_size:
+        if len(self.scaling.source) != self.network.inputs or self.scaling.reads != self.raw_size:
             raise ValueError("the columns and the network do not belong together")
 
     @property
@@ -93,12 +93,10 @@ class NetworkSource(Source[Rows]):
         return [batch[at : at + size] for at in range(0, rows, size)] if rows > size else (batch,)
 
     def features(self, batch: Rows) -> Features:
-        values, outputs = self.network.run(self.column_values(batch))
+        values, outputs = self.network.run(self.scaling.apply(batch.raw))
         return Features(values, None, batch.lengths, outputs)
 
     def column_values(self, batch: Rows) -> np.ndarray:
-        if batch.raw.shape[1] != self.raw_size:
-            raise ValueError(f"Expected {self.raw_size} values a row, got {batch.raw.shape[1]}.")
         return self.scaling.apply(batch.raw)
 
     def column_features(self, batch: Rows, columns: np.ndarray) -> Features:

@@ -58,12 +58,13 @@ class TapFrame(Frame):
             return None
         (given, real), mask = self.masks[number], self.wiring.masks[number]
         positions = value.numel() // (self.rows * tap.channels)
+        if real is not None and real.shape[1] == positions:
+            return real
         if given.numel() != self.rows * (1 if mask.rule == "length" else positions):
             return None
-        if real is None or real.shape[1] != positions:
-            flat = given.reshape(self.rows, -1).to(value.device)
-            real = mask.real(torch, flat, lambda: torch.arange(positions, device=value.device))
-            self.masks[number] = given, real
+        flat = given.reshape(self.rows, -1).to(value.device)
+        real = mask.real(torch, flat, lambda: torch.arange(positions, device=value.device)).contiguous()
+        self.masks[number] = given, real
         return real
 
     def see(self, slot: int, args: tuple[Any, ...], output: Any) -> None:

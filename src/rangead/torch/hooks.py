@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -20,8 +20,8 @@ class Frame:
         """Called after each call of the hooked module number `slot`."""
         raise NotImplementedError
 
-    def enter(self, slot: int, arguments: dict[str, Any]) -> None:
-        """Called before each call of the entered module number `slot`. It may change `arguments`."""
+    def enter(self, slot: int, arguments: dict[str, Any]) -> bool | None:
+        """Called before each call of the entered module number `slot`. It may change `arguments`, and then says so."""
         raise NotImplementedError
 
 
@@ -49,7 +49,7 @@ def argument_at(arguments: Any, path: Path) -> Any:
     """None if it was not passed."""
     for key in path:
         if arguments is not None:
-            arguments = arguments.get(key) if isinstance(arguments, Mapping) else arguments[key]
+            arguments = arguments.get(key) if isinstance(key, str) else arguments[key]
     return arguments
 
 
@@ -107,5 +107,6 @@ class _EntryHook(_Hook):
             return None
         names = self.names[: len(args)]
         arguments = {**dict(zip(names, args, strict=False)), **kwargs}
-        frame.enter(self.slot, arguments)
+        if not frame.enter(self.slot, arguments):
+            return None
         return (*(arguments.pop(name) for name in names), *args[len(names) :]), arguments

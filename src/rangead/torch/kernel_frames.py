@@ -34,7 +34,8 @@ class PoolingFrame(TapFrame):
             value, shape = _readable(value), (rows, positions, channels, 1)
         kept = 0
         if mask is not None:
-            mask = mask.cpu().expand(rows, positions).contiguous()
+            if not (mask.is_cpu and mask.shape == (rows, positions) and mask.is_contiguous()):
+                mask = mask.cpu().expand(rows, positions).contiguous()
             kept = mask.data_ptr()
         kind, columns = _KINDS[value.dtype], self.wiring.columns[index]
         pool(kind, value.data_ptr(), shape, kept, self.address, columns, get_num_threads)

@@ -122,10 +122,11 @@ class _DigestFrame(TapFrame):
         self.added = {key: torch.tensor(arrays[key], device=device) for key in arrays.keys() - given.keys()}
         self.digests: dict[str, np.ndarray] = {}
 
-    def enter(self, slot: int, arguments: dict[str, Any]) -> None:
+    def enter(self, slot: int, arguments: dict[str, Any]) -> bool:
         for (module, (name,)), values in self.added.items():
             if module == self.wiring.entered[slot]:
                 arguments[name] = values.to(arguments[name]) if module else values
+        return True
 
     def take(self, index: int, tap: ModelTap, value: Tensor, mask: Tensor | None) -> None:
         self.digests[tap.name] = digest(to_numpy(channels_last(tap, value, self.rows)))

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from rangead.detector import Detector, Features
 from rangead.explanations import Explanation, explain_features
@@ -44,7 +44,9 @@ class TorchSource(ModelSource):
         masks = [mask.path[0] for mask in plan.masks if not mask.module]
         masks += [name for name in self.feeder.names if "mask" in name and self.has_columns]
         self.optional = {*LABELS, *masks}
-        self.needed = None if plan.arguments is None else set(plan.arguments) - self.optional
+        self.needed = (
+            None if plan.arguments is None else {name for name in plan.arguments if not name.isdigit()} - self.optional
+        )
         self.takes_one = self.needed is None or self.needed == self._named((np.ones(1),), {})
 
     def ready(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> nn.Module:
@@ -111,5 +113,6 @@ class TorchSource(ModelSource):
             frame.run(self.ready(args, kwargs), args, kwargs)
 
     def _named(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> set[str]:
-        given = self.feeder.bind(args, kwargs).arguments.items()
-        return {name for name, value in given if name not in self.optional and find_array([value]) is not None}
+        given = (*zip(self.feeder.positional, args, strict=False), *kwargs.items())
+        wanted = [pair for pair in given if pair[0] not in self.optional and pair[1] is not None]
+        return {name for name, value in wanted if type(value) is Tensor or find_array([value]) is not None}
