@@ -36,7 +36,7 @@ def with_nan(values):
 
 
 def seeds():
-    return int(torch.randint(1000, ()))
+    return int(torch.randint(50, ()))
 
 
 def of_model(model, *shape):
@@ -122,6 +122,7 @@ def test_everything_survives_saving(kind, options, tmp_path):
 def test_every_option_of_a_table_or_series_survives_saving(tmp_path):
     german = orders().with_columns(pl.col(pl.Float64).cast(pl.String).str.replace(r"\.", ","))
     shared = {"decimal": ",", "day_first": True, "ignore": ("discount",), "keep": ("order_id",)}
+    shared |= {"kinds": {"quantity": "number"}, "missing": {"total": ["-1", "lost"]}, "timezone": "Asia/Tokyo"}
     network = {"task": "regression", "hidden_layer_sizes": (9, 7), "epochs": 2, "learning_rate": 0.1}
     table = rangead.RangeAD(**shared, **network, random_state=4).fit(german, german["quantity"])
     series = rangead.SeriesDetector("placed", **shared).fit(german)

@@ -1,10 +1,16 @@
 """What an editor knows of the public names, and what works without the extras."""
 
+import os
 import re
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
+import pytest
 from samples import orders, python
+
+import rangead
 
 PROGRAM = """
 import numpy as np, rangead, torch
@@ -66,3 +72,42 @@ for attempt in (lambda: fit(object(), []), lambda: fit_tokens(object(), []), lam
 """
     assert python(code, cwd=tmp_path).count('pip install ".[torch]"') == 3
     assert (tmp_path / "out.csv").exists() and (tmp_path / "out.onnx").exists()
+
+
+def test_table_commands_run_from_a_read_only_install_with_no_writable_home(tmp_path):
+    package, work = tmp_path / "site" / "rangead", tmp_path / "work"
+    shutil.copytree(Path(rangead.__file__).parent, package, ignore=shutil.ignore_patterns("__pycache__"))
+    folders = [package.parent, *(path for path in package.parent.rglob("*") if path.is_dir())]
+    work.mkdir()
+    orders().write_csv(work / "normal.csv")
+    code = (
+        "import rangead; from rangead.cli.main import app; print(rangead.__file__)\n"
+        "for words in ('fit normal.csv -o guard', 'score guard normal.csv -o out.csv', 'inspect guard',"
+        " 'report guard normal.csv -o out.html', 'export guard -o out.onnx'): app(words.split(), standalone_mode=False)"
+    )
+    # Root would write whatever the permissions say.
+    limited = ["setpriv", "--bounding-set=-dac_override", "--inh-caps=-dac_override"] * (os.geteuid() == 0)
+    places = {"HOME": str(package.parent / "home"), "PYTHONPATH": str(package.parent)}
+    for folder in folders:
+        folder.chmod(0o555)
+    try:
+        done = subprocess.run(
+            [*limited, sys.executable, "-c", code], cwd=work, env=places, capture_output=True, text=True
+        )
+    finally:
+        for folder in folders:
+            folder.chmod(0o755)
+    assert done.stdout.startswith(str(package)) and done.returncode == 0, done.stderr
+    assert len(list(work.iterdir())) == 5 and not list(package.parent.rglob("*.nbi"))
+
+
+@pytest.mark.parametrize("damaged", ["*.nbi", "*.nbc"])
+def test_a_cut_off_kernel_cache_only_costs_time(damaged, tmp_path):
+    code, places = (
+        "from rangead.kernels.threads import share; print(share(10, 1, 2))",
+        {"NUMBA_CACHE_DIR": str(tmp_path)},
+    )
+    python(code, env=places)
+    (file,) = tmp_path.rglob(damaged)
+    file.write_bytes(file.read_bytes()[:20])
+    assert python(code, env=places) == "(5, 10)\n"

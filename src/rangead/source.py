@@ -67,6 +67,10 @@ class Source(ABC, Generic[Batch]):
         """On a cluster's worker, restores the state of the thread that started the fit."""
         return nullcontext()
 
+    def identities(self, batch: Batch) -> np.ndarray:
+        """A number for each input, which equal inputs share. Only the loop's own split needs them."""
+        raise NotImplementedError
+
     def explain(self, batch: Batch, detector: Detector) -> list[Explanation]:
         return explain_features(detector, self.features(batch), self.threads)
 

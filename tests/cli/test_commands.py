@@ -113,7 +113,7 @@ def test_a_file_with_only_a_header(cli, fitted):
 
 
 def test_a_large_file_is_sampled_and_streamed(cli, monkeypatch):
-    monkeypatch.setattr("rangead.files.reading.BLOCK_BYTES", 20_000)
+    monkeypatch.setattr("rangead.files.delimited.BLOCK_BYTES", 20_000)
     monkeypatch.setattr("rangead.tables.fitting.SAMPLE_ROWS", 1000)
     orders(3000).write_csv("normal.csv")
     assert "a random 1,000 of the 3,000 rows" in cli("fit", "normal.csv", "-o", "guard").err

@@ -96,7 +96,7 @@ def test_an_ambiguous_number_is_not_guessed(cli):
     ("content", "message"),
     [
         ("", "is empty"),
-        (CLEAN + "1,2,3\n", "Expected 9 columns, got 3"),
+        (CLEAN + "1,2,3\n", "line 302 has 3 cells"),
         (CLEAN.replace("price", "total", 1), "2 columns called 'total'"),
         (BODY, "no header"),
         (CLEAN.replace(",call", ',"call', 1).replace('"New York, NY"', "NY"), "never closed"),

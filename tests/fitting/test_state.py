@@ -10,9 +10,9 @@ from rangead.fitting.state import FitState
 
 
 def fitted(rows, shards, max_rows):
-    states = [FitState(rows.shape[1], max_rows) for _ in range(shards)]
+    states = [FitState(rows.shape[1], max_rows, 0) for _ in range(shards)]
     for state, part in zip(states, np.array_split(np.arange(len(rows)), shards), strict=True):
-        state.add(rows[part], random_keys(part, 0))
+        state.add(rows[part], part)
     for state in states[1:]:
         states[0].merge(pickle.loads(pickle.dumps(state)))
     return states[0]

@@ -76,11 +76,10 @@ def test_a_failed_save_keeps_the_old_file(saved, monkeypatch):
     path, model = saved
     before = path.read_bytes()
 
-    def fail(arrays, draft, metadata):
-        draft.write_bytes(b"half")
+    def fail(_):
         raise OSError("disk full")
 
-    monkeypatch.setattr("rangead.format.archive.save_file", fail)
+    monkeypatch.setattr("os.fsync", fail)
     with pytest.raises(OSError, match="disk full"):
         rangead.load(path, model).save(path)
     assert path.read_bytes() == before

@@ -38,3 +38,24 @@ def test_prometheus():
     assert (value("rangead_inputs_total"), value("rangead_flagged_total"), value("rangead_drift")) == (50, 40, 1)
     assert value("rangead_score_bucket", {"le": str(float(f"{monitor.threshold:.4g}"))}) == 10
     assert value("rangead_outside_share_total", {"layer": "0 (input)"}) == 40
+
+
+def test_the_top_score_stays_out_of_statistics():
+    rows = np.random.default_rng(0).normal(size=(500, 4))
+    rows[3, 2] = np.inf
+    with pytest.warns(UserWarning, match="Left out 1 rows"):
+        detector = pyod.RangeADDetector(contamination=0.05, random_state=0).fit(rows)
+    assert detector.labels_[3] == 1
+    assert all(detector.predict_proba([[6, 6, 6, 6]], method)[0, 1] > 0.9 for method in ("linear", "unify"))
+    collector, registry = prometheus.Collector(detector.estimator_), CollectorRegistry()
+    registry.register(collector)
+    collector.observe(detector.estimator_.report(rows[:5]))
+    assert registry.get_sample_value("rangead_score_sum") < 100
+
+
+def test_two_collectors_need_two_namespaces():
+    monitor, registry = rangead.fit(mlp(), torch.randn(100, 8)), CollectorRegistry()
+    for namespace in ("first", "second"):
+        registry.register(prometheus.Collector(monitor, namespace=namespace))
+    with pytest.raises(ValueError, match="Duplicated"):
+        registry.register(prometheus.Collector(monitor, namespace="first"))

@@ -176,3 +176,11 @@ def test_two_inputs_in_a_tuple_are_one_batch(tmp_path):
     pair = {"a": torch.randn(200, 4), "b": torch.randn(200, 4)}
     monitor = rangead.fit(exported(tmp_path / "model.onnx", Pair(), pair), tuple(pair.values()))
     assert_same_report(monitor.score(tuple(pair.values())), monitor(**pair)[1])
+
+
+@pytest.mark.parametrize("layers", [1, 2])
+def test_a_fixed_batch_keeps_outputs_whose_batch_is_not_first(layers, tmp_path):
+    model, x = torch.nn.GRU(3, 5, layers, batch_first=True).eval(), torch.randn(50, 4, 3)
+    monitor = rangead.fit(exported(tmp_path / "model.onnx", model, {"input": x[:2]}, fixed=True), x.numpy())
+    for got, expected in zip(monitor(x[:7].numpy())[0], model(x[:7]), strict=True):
+        np.testing.assert_allclose(got, expected.detach(), atol=1e-5)

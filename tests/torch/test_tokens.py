@@ -86,3 +86,40 @@ def test_calibrate_takes_another_rate():
 def test_the_default_watches_the_residual_stream(name, reader):
     monitor = rangead.fit_tokens(hugging_face(name), texts(100))
     assert all(tap.name.endswith(f"{reader} (input)") for tap in monitor.detector.taps)
+
+
+class StopAt:
+    def __init__(self, lengths):
+        self.lengths = lengths
+
+    def __call__(self, ids, scores, **_):
+        return ids.shape[1] >= self.lengths[ids[:, 0]]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"stopping_criteria": [StopAt(5 + torch.arange(50) % 4)]},
+        {"stopping_criteria": [StopAt(5 + torch.arange(50) % 4)], "eos_token_id": 49, "pad_token_id": 49},
+        {"eos_token_id": list(range(10, 30))},
+        {"cache_implementation": "static"},
+    ],
+)
+def test_a_generated_text_scores_the_same_alone_and_in_a_batch(monitor, options):
+    prompts = torch.arange(2, 20).view(6, 3)
+    together = monitor.generate(prompts, max_new_tokens=8, **options)[1]
+    alone = [monitor.generate(prompt[None], max_new_tokens=8, **options)[1].score for prompt in prompts]
+    same(together.score, torch.cat(alone))
+
+
+def test_a_pass_after_the_last_token_is_not_scored(monitor, monkeypatch):
+    prompts, plain = torch.arange(2, 20).view(6, 3), monitor.model.generate
+    expected = monitor.generate(prompts, max_new_tokens=4)[1]
+    monkeypatch.setattr(monitor.model, "generate", lambda *a, **k: plain(*a, **k | {"max_new_tokens": 5})[:, :-1])
+    same(monitor.generate(prompts, max_new_tokens=4)[1].token_score, expected.token_score)
+
+
+@pytest.mark.parametrize("name", ["past_key_values", "cache", "cache_params"])
+def test_a_cache_under_any_name_is_refused(monitor, name):
+    with pytest.raises(ValueError, match="cache of your own"):
+        monitor(torch.ones(1, 3, dtype=torch.long), **{name: object()})

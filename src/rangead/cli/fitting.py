@@ -1,5 +1,6 @@
 """`rangead fit`."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ def fit_file(
     output: Path,
     target: str | None,
     time: str | None,
-    ignore_and_keep: tuple[list[str], list[str]],
+    about_columns: tuple[list[str], ...],
     settings: Settings,
     as_json: bool,
 ) -> None:
@@ -31,16 +32,21 @@ def fit_file(
     parts = list(tables) if sample is None else [sample.whole(concatenate)[0]] if sample.seen else []
     table: Any = concatenate(parts) if parts else ()
     if not len(table):
-        raise ValueError(f"{file.path} has a header and no rows.")
+        raise ValueError(f"{file.paths[0]} has a header and no rows.")
     if sample and len(table) < sample.seen:
         note(f"Fitted on a random {len(table):,} of the {sample.seen:,} rows.")
     table, known = without_totals(table), set(map(name_key, table.columns))
     # Commas separate names, unless a column has them in its own.
     ignore, keep = (
         tuple(part.strip() for name in names for part in ([name] if name_key(name) in known else name.split(",")))
-        for names in ignore_and_keep
+        for names in about_columns[:2]
     )
-    options = TableOptions(ignore=ignore, keep=keep)
+    kinds, missing = dict[str, Any](map(_pair, about_columns[2])), dict[str, list[str]]()
+    for name, value in map(_pair, about_columns[3]):
+        missing.setdefault(name, []).extend([value] if value else [])
+    options = TableOptions.of(ignore, keep, kinds, missing)
+    if passed_over := file.passed_over_text():
+        note(passed_over)
     fitted = (
         fit_series(table, time, settings, options, cells)
         if time
@@ -50,12 +56,20 @@ def fit_file(
     inspect_guard(output, as_json)
 
 
-def fit_onnx_file(model: Path, data: Path, output: Path, settings: Settings, as_json: bool) -> None:
+def fit_onnx_file(model: Path, paths: Sequence[Path], output: Path, settings: Settings, as_json: bool) -> None:
     from rangead.onnx.monitor import OnnxMonitor
 
-    if data.suffix.lower() not in (".npy", ".npz"):
-        raise ValueError(f"With --model, {data} must be a .npy file, or a .npz with an array for each input.")
+    data, *others = paths
+    if others or data.suffix.lower() not in (".npy", ".npz"):
+        raise ValueError(f"With --model, {data} must be one .npy file, or one .npz with an array for each input.")
     arrays = np.load(data, mmap_mode="r")
     monitor = OnnxMonitor.fit(model, arrays if isinstance(arrays, np.ndarray) else dict(arrays), **settings.options)
     monitor.export_onnx(output) if output.suffix.lower() == ".onnx" else monitor.save(output)
     show("onnx", monitor.source.plan, monitor.detector, settings, as_json=as_json)
+
+
+def _pair(option: str) -> tuple[str, str]:
+    name, sign, value = option.rpartition("=")
+    if not sign:
+        raise ValueError(f"Expected COLUMN=VALUE, got {option!r}.")
+    return name, value

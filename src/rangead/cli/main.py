@@ -1,5 +1,6 @@
 """The commands and their options."""
 
+import io
 import os
 import signal
 import sys
@@ -27,13 +28,17 @@ app = typer.Typer(
 
 # Typer takes each option's default and help from these.
 GUARD = Argument(help="A guard saved by `rangead fit`.")
-DATA = Argument(help="A CSV, TSV, Parquet or Excel file, or a folder of Parquet files.")
+DATA = Argument(help="CSV, TSV, JSON Lines, Parquet or Excel files, a pattern, a folder of Parquet, or - for a pipe.")
 OUTPUT = Option(..., "--output", "-o", help="The file to write.")
 JSON = Option(False, "--json", help="Print the summary as JSON.")
 ENCODING = Option("utf-8", help="The text encoding of a CSV file, such as cp1252 or utf-16.")
 SHEET = Option(None, help="The sheet to read, in a workbook with several.")
 DECIMAL = Option(None, help="The decimal mark, . or , where the file does not show it.")
 DAY_FIRST = Option(None, "--day-first/--month-first", help="How to read 01/02/2024, if in doubt.")
+TIMEZONE = Option(None, help="The zone, such as Europe/Berlin, whose clock shows the time of day.")
+NO_HEADER = Option(False, "--no-header", help="The first row is data. Columns go by position.")
+SKIP_LINES = Option(0, min=0, help="So many lines at the top are no part of the table.")
+MULTILINE = Option(False, "--multiline", help="Quoted cells span lines, even where those look like rows.")
 TIME_ORDERED = Option(False, "--time-ordered", help="The rows are in time order: test for drift too.")
 
 
@@ -50,11 +55,13 @@ def _options(_: bool = Option(False, "--version", callback=_show_version, help="
 
 @app.command()
 def fit(
-    data: Path = DATA,
+    data: list[Path] = DATA,
     output: Path = OUTPUT,
     target: str | None = Option(None, help="A column for the network to learn: classes or a number."),
     ignore: list[str] = Option([], help="Columns to leave out, one by one or separated by commas."),
     keep: list[str] = Option([], help="A column to use although it looks like an identifier."),
+    kind: list[str] = Option([], help="COLUMN=KIND: number, category, date, time, identifier or text."),
+    missing: list[str] = Option([], help="COLUMN=VALUE, a value that stands for missing; COLUMN= if none does."),
     time: str | None = Option(None, help="Treat the rows as a sensor series, ordered by this column."),
     model: Path | None = Option(None, help="Guard this ONNX model; DATA is its inputs (.npy, .npz)."),
     false_alarm_rate: float | None = Option(None, help="The share of normal rows to flag; 0.01."),
@@ -65,28 +72,34 @@ def fit(
     sheet: str | None = SHEET,
     decimal: str | None = DECIMAL,
     day_first: bool | None = DAY_FIRST,
+    timezone: str | None = TIMEZONE,
+    no_header: bool = NO_HEADER,
+    skip_lines: int = SKIP_LINES,
+    multiline: bool = MULTILINE,
     as_json: bool = JSON,
 ) -> None:
     """Learn what is normal from a file of normal records."""
     from rangead.cli import fitting
-    from rangead.files import TableFile
+    from rangead.files import Spelling, TableFile
     from rangead.fitting import Settings
 
-    check_output(output, data, model)
+    file = TableFile(
+        data, encoding, sheet, Spelling(decimal, day_first, timezone), not no_header, skip_lines, multiline
+    )
+    check_output(output, *file.paths, model)
     settings = Settings.of(dict(method=method, false_alarm_rate=false_alarm_rate, confidence=confidence, seed=seed))
-    if (bool(target) + bool(time) + bool(model)) > 1 or (model and (ignore or keep)):
+    if (bool(target) + bool(time) + bool(model)) > 1 or (model and (ignore or keep or kind or missing)):
         raise typer.BadParameter("--target, --time and --model exclude each other; --model takes no columns.")
     if model:
-        fitting.fit_onnx_file(model, data, output, settings, as_json)
+        fitting.fit_onnx_file(model, file.paths, output, settings, as_json)
     else:
-        file = TableFile(data, encoding, sheet, decimal, day_first)
-        fitting.fit_file(file, output, target, time, (ignore, keep), settings, as_json)
+        fitting.fit_file(file, output, target, time, (ignore, keep, kind, missing), settings, as_json)
 
 
 @app.command()
 def score(
     guard: Path = GUARD,
-    data: Path = DATA,
+    data: list[Path] = DATA,
     output: Path | None = Option(
         None, "--output", "-o", help="A .csv, .tsv, .parquet, .xlsx or .jsonl file; else CSV is printed."
     ),
@@ -97,18 +110,25 @@ def score(
     sheet: str | None = SHEET,
     decimal: str | None = DECIMAL,
     day_first: bool | None = DAY_FIRST,
+    timezone: str | None = TIMEZONE,
+    no_header: bool = NO_HEADER,
+    skip_lines: int = SKIP_LINES,
+    multiline: bool = MULTILINE,
     as_json: bool = JSON,
 ) -> None:
     """Add score, p_value, is_anomaly and reasons to each row."""
     from rangead.cli.scoring import Run
-    from rangead.files import TableFile
+    from rangead.files import Spelling, TableFile
 
     if output is None and (as_json or ray):
         raise typer.BadParameter("--json and --ray need --output.")
     if ray and time_ordered:
         raise typer.BadParameter("--ray scores rows in no fixed order, so it cannot test drift.")
-    check_output(output, data, guard)
-    run = Run(guard, TableFile(data, encoding, sheet, decimal, day_first), time_ordered, ray)
+    file = TableFile(
+        data, encoding, sheet, Spelling(decimal, day_first, timezone), not no_header, skip_lines, multiline
+    )
+    check_output(output, *file.paths, guard)
+    run = Run(guard, file, time_ordered, ray)
     run.score(output)
     run.show(as_json)
     if run.found and fail_on_anomaly:
@@ -118,7 +138,7 @@ def score(
 @app.command()
 def report(
     guard: Path = GUARD,
-    data: Path = DATA,
+    data: list[Path] = DATA,
     output: Path = OUTPUT,
     labels: str | None = Option(None, help="A column that marks known anomalies; adds ROC curves."),
     normal_label: str | None = Option(None, help="Its value for normal rows; 0, false, no or normal."),
@@ -127,14 +147,21 @@ def report(
     sheet: str | None = SHEET,
     decimal: str | None = DECIMAL,
     day_first: bool | None = DAY_FIRST,
+    timezone: str | None = TIMEZONE,
+    no_header: bool = NO_HEADER,
+    skip_lines: int = SKIP_LINES,
+    multiline: bool = MULTILINE,
     as_json: bool = JSON,
 ) -> None:
     """Write one HTML page about the rows: scores, top anomalies and their reasons."""
     from rangead.cli.scoring import Run
-    from rangead.files import TableFile
+    from rangead.files import Spelling, TableFile
 
-    check_output(output, data, guard)
-    run = Run(guard, TableFile(data, encoding, sheet, decimal, day_first), time_ordered)
+    file = TableFile(
+        data, encoding, sheet, Spelling(decimal, day_first, timezone), not no_header, skip_lines, multiline
+    )
+    check_output(output, *file.paths, guard)
+    run = Run(guard, file, time_ordered)
     run.report(output, labels, normal_label)
     run.show(as_json)
 
@@ -175,6 +202,9 @@ def main() -> None:
     # The kernels are done between short bursts, so idle threads should leave the cores to the reader.
     if sys.argv[1:2] in (["score"], ["report"]):
         os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+    for stream in (sys.stdout, sys.stderr):  # a console's encoding may lack a column's letters
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings(action="always", category=UserWarning):
             warnings.showwarning = lambda message, *_, **__: print(f"note: {message}", file=sys.stderr)

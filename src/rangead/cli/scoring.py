@@ -56,18 +56,20 @@ class Run:
             raise ValueError(
                 f"Column {labels!r} needs both normal rows and anomalies. Name its normal value with --normal-label."
             )
-        page.write_page(output, findings, odd, self.file.path.name)
+        page.write_page(output, findings, odd, ", ".join(path.name for path in self.file.paths[:3]))
         self.rows, self.anomalies = findings.inputs, findings.flagged
 
     def show(self, as_json: bool) -> None:
         drift, rate = self.drift and self.drift.drift, self.guard.false_alarm_rate
         if as_json:
-            facts = dict(rows=self.rows, anomalies=self.anomalies, false_alarm_rate=rate)
+            facts = dict(
+                rows=self.rows, anomalies=self.anomalies, passed_over=+self.file.passed_over, false_alarm_rate=rate
+            )
             print(json.dumps(facts | ({"drift": drift and vars(drift)} if self.drift else {})))
             return
         share = self.anomalies / max(self.rows, 1)
         summary = f"Flagged {self.anomalies:,} of {self.rows:,} rows ({share:.1%}; {rate:.1%} of normal rows would be)."
-        print(summary, *[self.drift] * bool(self.drift), sep="\n", file=sys.stderr)
+        print(*filter(None, [summary, self.file.passed_over_text(), self.drift]), sep="\n", file=sys.stderr)
 
     def _scored(self) -> Iterator[pl.DataFrame]:
         for frame, report in self.guard.scored(self.file):

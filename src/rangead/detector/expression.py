@@ -51,6 +51,10 @@ class Expression:
         self.reference = convert(detector.threshold.reference)
         self.references = len(detector.threshold.reference)
         self.cut, self.ceiling = detector.threshold.cut, float(detector.ceiling)
+        self.by_length = None
+        if lengths := detector.lengths:
+            tables = (np.append(lengths.edges, np.inf), lengths.offset, lengths.spread)
+            self.by_length = [convert(table.astype(np.float32)) for table in tables]
 
     def evidence(self, xp: Any, features: Any) -> list[Any]:
         """The part of the score that the raw ranges give, then that of each view."""
@@ -59,8 +63,8 @@ class Expression:
         pairs = zip(penalties, self.fusion, strict=True)
         return [evidence(xp, penalty, *terms) for penalty, terms in pairs]
 
-    def report(self, xp: Any, features: Any) -> Report[Any]:
-        outside = xp.where(inside(features, self.low, self.high), 0.0, 1.0)
+    def report(self, xp: Any, features: Any, lengths: Any = None) -> Report[Any]:
+        outside = xp.asarray(~inside(features, self.low, self.high), dtype=xp.float32)
         by_layer = xp.stack([xp.sum(outside[:, a:b], axis=1) for a, b in self.edges], axis=1)
         count = xp.sum(by_layer, axis=1)
         sound = abs(xp.sum(features, axis=1)) < float("inf")
@@ -69,6 +73,10 @@ class Expression:
             first, *others = self.evidence(xp, features)
             score = sum(others, first)
             sound = sound & (score < self.ceiling)
+        if self.by_length:
+            edges, offset, spread = self.by_length
+            at = xp.asarray(xp.searchsorted(edges, lengths), dtype=xp.int64)
+            score = (score - offset[at]) / spread[at]
         score = xp.where(sound, score, self.ceiling)
         below = xp.asarray(xp.searchsorted(self.reference, score), dtype=xp.float32)
         chance = p_value(self.references, xp.where(sound, below, float(self.references)))

@@ -10,10 +10,11 @@ from typing import IO, Any
 
 import polars as pl
 
-from rangead.files.reading import EXCEL, PARQUET, TableFile
+from rangead.files.opening import EXCEL, PARQUET
+from rangead.files.reading import TableFile
 from rangead.support.atomic import atomic_path
 
-EXCEL_ROWS, EXCEL_CHARACTERS = 1_048_575, 32_767
+EXCEL_ROWS, EXCEL_COLUMNS, EXCEL_CHARACTERS = 1_048_575, 16_384, 32_767
 # What a spreadsheet would run, and the signed numbers and lone signs that it would not.
 _FORMULA = r"^\s*[=+@-]|^[\t\r]"
 _HARMLESS = r"^ *([+-]+|[+-] ?[$€£]?([\d.,' ]*\d[.,]?([eE][+-]?\d+)?|inf|Inf|Infinity) ?[%$€£]?) *$"
@@ -26,7 +27,7 @@ def write_table(frames: Iterable[pl.DataFrame], path: Path | None, source: Table
         _write_csv(frames, sys.stdout.buffer, "", source)
         return
     suffix = path.suffix.lower()
-    if suffix in EXCEL[1:] or suffix in (".gz", ".zip", ".json"):
+    if suffix in EXCEL[1:] or suffix in (".gz", ".zst", ".zip", ".json"):
         raise ValueError(f"Cannot write {suffix} files. Use .csv, .tsv, .parquet, .xlsx or .jsonl.")
     with atomic_path(path) as draft, draft.open("wb") as file:
         if suffix in PARQUET:
@@ -35,7 +36,7 @@ def write_table(frames: Iterable[pl.DataFrame], path: Path | None, source: Table
             _write_excel(frames, file)
         elif suffix == ".jsonl":
             for frame in frames:
-                frame.write_ndjson(file)
+                file.write(frame.write_ndjson().encode())
         else:
             _write_csv(frames, file, suffix, source)
 
@@ -94,16 +95,19 @@ def _write_excel(frames: Iterable[pl.DataFrame], file: IO[bytes]) -> None:
     from xlsxwriter import Workbook
 
     options = {"constant_memory": True, "remove_timezone": True, "default_date_format": "yyyy-mm-dd hh:mm:ss"}
-    with Workbook(file, options) as book:
+    # In memory, so that a full disk shows as our own file's error and not as a half-closed zip file's.
+    with Workbook(packed := io.BytesIO(), options) as book:
         sheet, written = book.add_worksheet("scores"), 0
         for frame in frames:
             rows = frame.rows() if written else [frame.columns, *frame.rows()]
-            if written + len(rows) > EXCEL_ROWS + 1:
-                raise ValueError(f"An Excel sheet holds {EXCEL_ROWS:,} rows. Write .csv or .parquet instead.")
+            if written + len(rows) > EXCEL_ROWS + 1 or frame.width > EXCEL_COLUMNS:
+                limits = f"{EXCEL_ROWS:,} rows and {EXCEL_COLUMNS:,} columns"
+                raise ValueError(f"An Excel sheet holds {limits}. Write .csv or .parquet instead.")
             for number, row in enumerate(rows, written):
                 for index, cell in enumerate(row):
                     _write_cell(sheet, number, index, cell)
             written += len(rows)
+    file.write(packed.getbuffer())
 
 
 def _write_cell(sheet: Any, row: int, column: int, cell: Any) -> None:

@@ -11,7 +11,7 @@ from rangead.detector import Detector, Features, Layout
 from rangead.explanations import USUAL_ROWS, Usual, learn_usual
 from rangead.fitting import split
 from rangead.fitting.calibration import calibrated
-from rangead.fitting.sample import Sample, random_keys
+from rangead.fitting.sample import Sample
 from rangead.fitting.settings import Settings
 from rangead.fitting.state import FitState
 from rangead.methods import counting_detector
@@ -21,6 +21,7 @@ from rangead.support.notes import note
 
 # The rows kept in memory: what fits in these bytes, but enough for a view and no more than helps.
 SAMPLE_BYTES, FEWEST_ROWS, MOST_ROWS = 256 * 2**20, 2048, 32_768
+POSITION = 2**40  # a row's number is its input's, plus this for each earlier row of that input
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,9 @@ def fit_source(
     held = seen.finish(source)
     detector = _build(source, seen.state, settings, inputs_vary)
     rest = held if calibration is None else map(source.features, source.parts(calibration, "Calibrating"))
-    detector = calibrated(detector, source, rest, settings)
+    # Inputs that cannot be checked never waited, but new ones like them will be false alarms.
+    unchecked = seen.unusable / seen.waiting.seen if seen.waiting and not source.has_positions else 0
+    detector = calibrated(detector, source, rest, settings, unchecked)
     usual = learn_usual(seen.columns.whole(np.vstack)[0], source.column_edges) if seen.columns.parts else None
     return Fitted(source, detector, settings, usual)
 
@@ -95,8 +98,10 @@ class _Pass:
         else:
             self.share, waiting = split.HELD_OUT_SHARE, split.held_out_count(rows, settings)
             rows -= waiting * holds_out
-        self.settings, self.unusable, self.state = settings, 0, FitState(size, rows)
-        self.waiting = Sample(waiting, settings.seed) if holds_out else None
+        self.settings, self.unusable, self.state = settings, 0, FitState(size, rows, settings.seed)
+        # Some spare ones, since copies among them count once.
+        self.most_held, self.waiting = waiting, Sample(waiting + needed, settings.seed) if holds_out else None
+        self.identities = Sample(rows + waiting + needed, settings.seed)
         self.columns = Sample(min(USUAL_ROWS, rows), settings.seed)
 
     def add(self, source: Source[Any], batch: Any, numbers: np.ndarray) -> None:
@@ -106,17 +111,22 @@ class _Pass:
         if source.has_columns and wanted.any() and (table := source.column_values(batch[wanted])) is not None:
             finite = np.isfinite(table).all(axis=1)
             self.columns.add(table[finite], numbers[wanted][finite])
+        part, sound = batch, np.ones(len(batch), bool)
         if not source.has_positions:
-            batch, numbers = self._usable(source.features(batch), numbers)
+            part, sound = self._usable(source.features(batch))
+        if self.waiting and (wanted := self.identities.wants(numbers) & sound).any():
+            self.identities.add(source.identities(batch if wanted.all() else batch[wanted]), numbers[wanted])
+        numbers = numbers[sound]
         if self.waiting:
-            self.waiting.add(batch, numbers, partial(self._learn, source))
+            self.waiting.add(part, numbers, partial(self._learn, source))
         else:
-            self._learn(source, batch, numbers)
+            self._learn(source, part, numbers)
 
     def merge(self, source: Source[Any], other: "_Pass") -> "_Pass":
         self.unusable += other.unusable
         self.state.merge(other.state)
         self.columns.merge(other.columns)
+        self.identities.merge(other.identities)
         if self.waiting and other.waiting:
             self.waiting.merge(other.waiting, partial(self._learn, source))
         return self
@@ -125,14 +135,18 @@ class _Pass:
         """The held-out inputs. The others that waited join the state."""
         held = []
         if self.waiting and self.waiting.seen:
-            count = split.held_out_count(self.waiting.seen, self.settings, self.share, self.waiting.size)
             parts, numbers = self.waiting.ordered(partial(self._learn, source))
-            everyone = np.concatenate(numbers)
-            chosen = everyone[split.split_rows(len(everyone), count, self.settings.seed).held_out]
+            identities, known = self.identities.whole(np.concatenate)
+            eligible = np.isin(known, np.concatenate(numbers))
+            sides = split.split_rows(
+                identities, None, self.waiting.seen, self.settings, self.share, self.most_held, eligible
+            )
             for part, places in zip(parts, numbers, strict=True):
-                if not (aside := np.isin(places, chosen)).all():
-                    self._learn(source, part[~aside], places[~aside])
-                held += [part[aside]] if aside.any() else []
+                if (taught := np.isin(places, known[sides.training])).any():
+                    self._learn(source, part[taught], places[taught])
+                if (aside := np.isin(places, known[sides.held_out])).any():
+                    held.append(part[aside])
+            self.state.discard(lambda rows: np.isin(rows % POSITION, np.delete(known, sides.training)))
         if not self.state.seen:
             cause = "every row gave NaN or infinite activations" if self.unusable else "it has no rows"
             raise ValueError(f"Cannot fit on this normal data: {cause}.")
@@ -140,17 +154,19 @@ class _Pass:
             note(f"Left out {self.unusable:,} normal rows with NaN or infinite activations.")
         return (source.features(part) if source.has_positions else part for part in held)
 
-    def _usable(self, features: Features, numbers: np.ndarray) -> tuple[Features, np.ndarray]:
+    def _usable(self, features: Features) -> tuple[Features, np.ndarray]:
         sound = features.sound
         self.unusable += int((~sound).sum())
-        return (features, numbers) if sound.all() else (features[sound], numbers[sound])
+        return features if sound.all() else features[sound], sound
 
     def _learn(self, source: Source[Any], part: Any, numbers: np.ndarray) -> None:
         if source.has_positions:
-            part, numbers = self._usable(source.features(part), numbers)
+            part, sound = self._usable(source.features(part))
+            numbers = numbers[sound]
         owners = part.owners
-        positions = np.arange(len(owners)) - np.searchsorted(owners, owners)
-        self.state.add(part.values, random_keys(numbers[owners] + (positions << 40), self.settings.seed))
+        self.state.add(
+            part.values, numbers[owners] + POSITION * (np.arange(len(owners)) - np.searchsorted(owners, owners))
+        )
 
 
 def _build(source: Source[Any], state: FitState, settings: Settings, inputs_vary: bool) -> Detector:

@@ -100,6 +100,10 @@ class Settings:
         return METHODS[self.method_name]
 
     @property
+    def by_rate(self) -> bool:
+        return self.contamination is None and self.neuron_fraction is None
+
+    @property
     def rate(self) -> float:
         return self.false_alarm_rate or DEFAULT_RATE
 

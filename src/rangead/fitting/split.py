@@ -13,6 +13,9 @@ HELD_OUT_SHARE, SEQUENCE_SHARE = 0.2, 0.3
 MAX_HELD_OUT, MAX_SEQUENCES = 2000, 4000
 # Correlated steps tell less each, so a quarter are held out, in blocks of several windows.
 STEP_SHARE, MOST_BLOCKS, WINDOWS_PER_BLOCK = 0.25, 4, 4
+# An input is truly frequent if it comes more often than joins and oversampling repeat one, and is a good
+# part of the data; if there are very few different ones; or if chance explains most of its repeats.
+FREQUENT_COUNT, FREQUENT_SHARE, FEWEST_DISTINCT, CHANCE_FACTOR = 20, 0.005, 10, 4
 
 
 @dataclass(frozen=True)
@@ -23,9 +26,33 @@ class Split:
     held_out: np.ndarray
 
 
-def split_rows(count: int, held: int, seed: int) -> Split:
-    """For a uniform sample of independent inputs."""
-    order = np.random.default_rng([seed, 1]).permutation(count)
+def split_rows(
+    identities: np.ndarray,
+    by_chance: np.ndarray | None,
+    inputs: int,
+    settings: Settings,
+    share: float = HELD_OUT_SHARE,
+    most: int = MAX_HELD_OUT,
+    eligible: np.ndarray | None = None,
+) -> Split:
+    """For a uniform sample of so many independent `inputs`, in which equal ones share an identity.
+
+    Copies, as after a join, are not new data: one of them is on one side, and the others on
+    neither. Inputs that are truly frequent will come again, so they are on both. `by_chance` is
+    how often each would come without copying, and only `eligible` ones can be held out.
+    """
+    _, groups, sizes = np.unique(identities, return_inverse=True, return_counts=True)
+    copies, count = sizes[groups], len(groups)
+    frequent = (copies >= max(FREQUENT_COUNT, FREQUENT_SHARE * count)) | (len(sizes) < FEWEST_DISTINCT)
+    frequent |= by_chance is not None and copies <= CHANCE_FACTOR * by_chance
+    units, copies = np.where(frequent, count + np.arange(count), groups), np.where(frequent, 1, copies)
+    # Drawn input by input, so that each is held out as often as it will come in service.
+    order = np.random.default_rng([settings.seed, 1]).permutation(count)
+    order = order if eligible is None else order[np.argsort(~eligible[order], kind="stable")]
+    order = order[np.sort(np.unique(units[order], return_index=True)[1])]
+    distinct = max(round(inputs / copies.mean()), min(len(order), 2 * rows_needed(settings)))
+    held = held_out_count(distinct, settings, share, most)
+    held = held if eligible is None else min(held, int(eligible[order].sum()))
     return Split(order[held:], order[:held])
 
 
@@ -58,7 +85,7 @@ def held_out_count(
     if 2 * needed > inputs:
         raise ValueError(
             f"{asked(settings)} needs {needed:,} held-out rows, so at least {2 * needed:,} "
-            f"normal rows (or {needed:,} passed as calibration); got {inputs:,}."
+            f"normal rows (or {needed:,} passed as calibration); got {inputs:,}, without copies."
         )
     # Rows past the last whole multiple of 1/rate would only lower the rate under the one asked.
     if whole_alarms and (alarms := math.floor(settings.rate * (held + 1) + 1e-9)):

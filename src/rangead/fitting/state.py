@@ -1,6 +1,10 @@
 """What one pass over normal data keeps: bounded in size, and mergeable across shards."""
 
+from collections.abc import Callable
+
 import numpy as np
+
+from rangead.fitting.sample import random_keys
 
 # Each feature's extremes that are kept, on each side: exact borders up to 127 / quantile rows.
 TAIL_ROWS = 128
@@ -11,32 +15,32 @@ BLOCK = 256
 class FitState:
     """A uniform sample of feature rows, and each feature's extremes among all other rows.
 
-    Every row has a random key and the lowest keys stay. So the sample does not depend on how
+    Every row's number gives it a random key and the lowest keys stay. So the sample does not depend on how
     the data is batched or sharded, and two samples merge into one.
     """
 
-    def __init__(self, size: int, capacity: int) -> None:
-        self.capacity, self.seen = capacity, 0
+    def __init__(self, size: int, capacity: int, seed: int) -> None:
+        self.capacity, self.seed, self.seen = capacity, seed, 0
         # Spare rows let eviction run rarely. Untouched pages of this array take no memory.
         self._rows = np.empty((self.capacity + self.capacity // 4, size), np.float32)
-        self._keys = np.empty(len(self._rows), np.uint64)
+        self._numbers = np.empty(len(self._rows), np.int64)
         self._filled = 0
         self._tails = np.empty((size, 0), np.float32)
 
-    def add(self, rows: np.ndarray, keys: np.ndarray) -> None:
+    def add(self, rows: np.ndarray, numbers: np.ndarray) -> None:
         self.seen += len(rows)
-        self._store(rows, keys)
+        self._store(rows, numbers)
 
     def merge(self, other: "FitState") -> None:
         self.seen += other.seen
         self._keep_extremes(other._tails)
-        self._store(other._rows[: other._filled], other._keys[: other._filled])
+        self._store(other._rows[: other._filled], other._numbers[: other._filled])
 
     def shuffled(self) -> np.ndarray:
         """The sample in random order. It is a view that the next `add` overwrites."""
         self._evict()
-        rows, order = self._rows[: self._filled], np.argsort(self._keys[: self._filled])
-        self._keys[: self._filled] = self._keys[order]
+        rows, order = self._rows[: self._filled], np.argsort(self._keys())
+        self._numbers[: self._filled] = self._numbers[order]
         for start in range(0, rows.shape[1], BLOCK):
             rows[:, start : start + BLOCK] = rows[order, start : start + BLOCK]
         return rows
@@ -63,26 +67,39 @@ class FitState:
                 borders[side, block] = pair[:, 0] + part * (pair[:, -1] - pair[:, 0])
         return borders
 
-    def _store(self, rows: np.ndarray, keys: np.ndarray) -> None:
+    def discard(self, unwanted: Callable[[np.ndarray], np.ndarray]) -> None:
+        """Rows of the sample, by their numbers."""
+        gone = unwanted(self._numbers[: self._filled])
+        self.seen -= int(gone.sum())
+        self._keep(np.flatnonzero(~gone))
+
+    def _keys(self) -> np.ndarray:
+        return random_keys(self._numbers[: self._filled], self.seed)
+
+    def _keep(self, staying: np.ndarray) -> None:
+        """Fill the holes among the first rows with the rows after them."""
+        self._filled = len(staying)
+        holes, movers = np.setdiff1d(np.arange(self._filled), staying), staying[staying >= self._filled]
+        self._rows[holes], self._numbers[holes] = self._rows[movers], self._numbers[movers]
+
+    def _store(self, rows: np.ndarray, numbers: np.ndarray) -> None:
         while len(rows):
             if self._filled == len(self._rows):
                 self._evict()
             count = min(len(rows), len(self._rows) - self._filled)
             self._rows[self._filled : self._filled + count] = rows[:count]
-            self._keys[self._filled : self._filled + count] = keys[:count]
+            self._numbers[self._filled : self._filled + count] = numbers[:count]
             self._filled += count
-            rows, keys = rows[count:], keys[count:]
+            rows, numbers = rows[count:], numbers[count:]
 
     def _evict(self) -> None:
         if self._filled <= self.capacity:
             return
-        order = np.argpartition(self._keys[: self._filled], self.capacity)
+        order = np.argpartition(self._keys(), self.capacity)
         staying, leaving = order[: self.capacity], np.sort(order[self.capacity :])
         for start in range(0, len(leaving), 8 * TAIL_ROWS):
             self._keep_extremes(self._rows[leaving[start : start + 8 * TAIL_ROWS]].T)
-        holes, movers = leaving[leaving < self.capacity], staying[staying >= self.capacity]
-        self._rows[holes], self._keys[holes] = self._rows[movers], self._keys[movers]
-        self._filled = self.capacity
+        self._keep(staying)
 
     def _keep_extremes(self, values: np.ndarray) -> None:
         tails = np.ascontiguousarray(np.hstack([self._tails, values]))
@@ -97,6 +114,6 @@ class FitState:
         return vars(self) | {"_rows": self._rows[: self._filled]}
 
     def __setstate__(self, state: dict[str, np.ndarray]) -> None:
-        vars(self).update(state, _keys=state["_keys"].copy())
-        self._rows = np.empty((len(self._keys), state["_rows"].shape[1]), np.float32)
+        vars(self).update(state, _numbers=state["_numbers"].copy())
+        self._rows = np.empty((len(self._numbers), state["_rows"].shape[1]), np.float32)
         self._rows[: self._filled] = state["_rows"]

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save_file
+from safetensors.numpy import save
 
 from rangead.format import version1
 from rangead.format.schema import CLASSES, KINDS, RECORDS, VERSION, Array, Maybe
@@ -36,7 +36,7 @@ def write(path: PathLike, kind: str, parts: Sequence[Any]) -> None:
         raise ValueError(f"Cannot save {path}: its names take over {MAX_HEADER_BYTES // 2**20} MB.")
     metadata = dict(format=FORMAT, version=str(VERSION), writer=__version__, kind=kind, content=text)
     with atomic_path(path) as draft:
-        save_file(arrays, draft, metadata | {"sha256": digest(metadata, arrays)})
+        draft.write_bytes(save(arrays, metadata | {"sha256": digest(metadata, arrays)}))
 
 
 def kind_of(path: PathLike) -> str:

@@ -33,6 +33,7 @@ _TAP = dict(name=str, channels=int, width=int, pooled=bool, averaged=bool, role=
 _NETWORK_SOURCE = dict(
     columns=["column"],
     left_out=["skipped"],
+    checks=["check"],
     spelling="spelling",
     options="table options",
     scaling="scaling",
@@ -56,7 +57,7 @@ RECORDS: dict[str, dict[str, Any]] = {
         low=MATRIX, high=MATRIX,
     ),
     "threshold": dict(reference=VECTOR, cut=float, tie=float),
-    "lengths": dict(offset=DOUBLES, spread=DOUBLES, floor=NUMBER, ceiling=float),
+    "lengths": dict(edges=VECTOR, offset=DOUBLES, spread=DOUBLES, floor=NUMBER, ceiling=float),
     "usual": dict(edges=INDICES, mean=VECTOR, spread=VECTOR, precision=MATRIX, values=MATRIX),
     "skipped": dict(name=str, reason=str),
     # Models.
@@ -71,19 +72,24 @@ RECORDS: dict[str, dict[str, Any]] = {
     # Tables and series.
     "table": _NETWORK_SOURCE | dict(target=Maybe("target"), header=[str], named=bool),
     "series": _NETWORK_SOURCE | dict(
-        time=TEXT, dated=bool, sensors=["column"], interval=float, filters="filters",
+        time=TEXT, dated=bool, sensors=["column"], interval=float, filters="filters", may_be_silent=bool,
     ),
     "column": dict(
-        name=str, kind={"number", "category", "date"}, may_be_missing=bool, categories=[str],
+        name=str, kind={"number", "category", "date"}, gaps={"never", "rare", "usual"}, categories=[str],
         counts=[int], keys=[str], indicators=int, prior_count=float, parts=[{"time", "weekday", "gap"}], since=TEXT,
+        time_of_day=bool, stand_ins=[float], missing_words=[str], censored=bool,
+    ),
+    "check": dict(
+        name=str, kind={"number", "date", "text"}, low=float, high=float, may_be_missing=bool, may_be_junk=bool,
+        whole=bool, reductions=[[str]], forms=[str], growth=float, since=float,
     ),
     "spelling": dict(
-        decimal=Maybe({".", ","}), day_first=FLAG, usual_decimal=Maybe({".", ","}),
-        usual_day_first=FLAG, missing=[str], synonyms=[[str]],
+        decimal=Maybe({".", ","}), day_first=FLAG, timezone=TEXT, usual_decimal=Maybe({".", ","}),
+        usual_day_first=FLAG, usual_timezone=TEXT, missing=[str], synonyms=[[str]],
     ),
     "table options": dict(
         task={"auto", "classification", "regression"}, hidden_layer_sizes=Maybe([int]), epochs=WHOLE,
-        learning_rate=float, ignore=[str], keep=[str],
+        learning_rate=float, ignore=[str], keep=[str], kinds=[[str]], missing=[[str]],
     ),
     # Kinds of input: 0 a number, 1 "is missing", 2 "equals the centre", 3 unchanged.
     "scaling": dict(source=INDICES, kind=INDICES, terms=DOUBLE_MATRIX, linear_reach=float),

@@ -41,11 +41,13 @@ def upgrade(kind: str, old: Record, arrays: Arrays, model: Any, weights: str | N
         detector["position_threshold"] = detector["threshold"]
         detector["threshold"] = old["threshold"] | dict(tie=TIE)
     if kind == "series":
-        source |= old | dict(sensors=list(map(_column, old["sensors"])))
+        source |= old | dict(sensors=list(map(_column, old["sensors"])), may_be_silent=False)
         source["filters"] |= dict(mean_spans=[8, 32, 96], noise_spans=[24, 96])
         arrays["offset"], arrays["spread"] = (np.append(arrays[old["allowance"]], 0), np.ones(WINDOW + 1))
         ceiling = detector["ceiling"]
         detector["lengths"] = dict(offset="offset", spread="spread", floor=0, ceiling=ceiling)
+    if lengths := detector["lengths"]:  # there was an entry for every length
+        lengths["edges"], arrays["edges"] = "edges", np.arange(1, len(arrays[lengths["offset"]]), dtype=np.float32)
     return dict(source=source, detector=detector, settings=settings, usual=usual)
 
 
@@ -69,12 +71,14 @@ def _table(old: Record, detector: Record) -> Record:
     ignored = [item["name"] for item in old["left_out"] if item["reason"] == "ignored"]
     return old | dict(
         columns=list(map(_column, old["columns"])),
+        checks=[],
         spelling=dict(
             decimal=None, day_first=None, usual_decimal=None, usual_day_first=old["day_first"],
-            missing=MISSING, synonyms=list(map(list, SYNONYMS.items())),
+            timezone=None, usual_timezone="UTC", missing=MISSING, synonyms=list(map(list, SYNONYMS.items())),
         ),
         options=dict(
-            task="auto", hidden_layer_sizes=None, epochs=None, learning_rate=0.003, ignore=ignored, keep=[]
+            task="auto", hidden_layer_sizes=None, epochs=None, learning_rate=0.003, ignore=ignored, keep=[],
+            kinds=[], missing=[],
         ),
         scaling=old["scaling"] | dict(linear_reach=3.0),
         network=old["network"] | dict(layers=layers, taps=detector["taps"]),
@@ -85,7 +89,10 @@ def _column(old: Record) -> Record:
     written = (unicodedata.normalize("NFKC", name).strip().lower() for name in old["categories"])
     keys = [re.sub(r"^(-?\d+)[.,]0+$", r"\1", "" if name in MISSING else name) for name in written]
     indicators = min(24, sum(count > 1 for count in old["counts"]))
-    return old | dict(keys=[SYNONYMS.get(key, key) for key in keys], indicators=indicators, prior_count=0.5)
+    return old | dict(
+        keys=[SYNONYMS.get(key, key) for key in keys], gaps="usual" if old["may_be_missing"] else "never",
+        indicators=indicators, prior_count=0.5, time_of_day=False, stand_ins=[], missing_words=[], censored=False,
+    )  # fmt: skip
 
 
 def _mask(module: str, name: str, true_is_padding: bool) -> Record:

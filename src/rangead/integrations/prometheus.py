@@ -29,7 +29,8 @@ class Collector:
         self._layers = monitor.layers
         threshold = monitor.detector.threshold
         # Scores have no natural unit, so the buckets follow the calibration scores.
-        usual = np.quantile(threshold.reference, [0.1, 0.25, 0.5, 0.75, 0.9, 0.95])
+        self._ceiling = (monitor.detector.lengths or monitor.detector).ceiling
+        usual = np.quantile(np.minimum(threshold.reference, threshold.cut), [0.1, 0.25, 0.5, 0.75, 0.9, 0.95])
         beyond = threshold.cut + max(threshold.cut - usual[2], 1) * np.array([0, 0.5, 1, 2, 4])
         self._edges = np.unique([float(f"{edge:.4g}") for edge in (*usual, *beyond)])
         self._buckets = np.zeros(len(self._edges) + 1, np.int64)
@@ -43,9 +44,14 @@ class Collector:
             self._outside += report.layer_fraction.sum(axis=0, dtype=np.float64)
             self._buckets += np.bincount(np.searchsorted(self._edges, report.score), minlength=len(self._buckets))
             self._flagged += int(report.is_anomaly.sum())
-            self._score_sum += float(report.score.sum(dtype=np.float64))
+            # An input that could not be checked has a score that says only that.
+            self._score_sum += float(report.score.sum(dtype=np.float64, where=report.score < self._ceiling))
             if self._drift:
                 self._drift.update(report)
+
+    def describe(self) -> Iterator[Metric]:
+        """Lets a registry refuse two collectors with one namespace."""
+        return self.collect()
 
     def collect(self) -> Iterator[Metric]:
         with self._lock:

@@ -31,8 +31,12 @@ class RangeADDetector(BaseDetector):
         options = {} if self.estimator is None else self.estimator.get_params(deep=False)
         seed = {} if self.random_state is None else {"random_state": self.random_state}
         self.estimator_ = RangeAD(**options | seed).fit(X)
-        self.decision_scores_ = self.decision_function(X)
+        scores = self.decision_function(X)
+        # A row that could not be checked has the top score, which would flatten every probability.
+        checked = scores < self.estimator_.detector.ceiling
+        self.decision_scores_ = np.where(checked, scores, scores[checked].max(initial=0))
         self._process_decision_scores()
+        self.labels_ |= ~checked
         return self
 
     def decision_function(self, X: Any) -> np.ndarray:

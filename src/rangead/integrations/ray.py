@@ -9,6 +9,7 @@ from typing import Any
 import polars as pl
 
 from rangead.files import CellReader, TableFile, parquet_files
+from rangead.files.opening import kind_of
 from rangead.guard import Guard
 from rangead.models import batch
 from rangead.models.guard import ModelGuard
@@ -20,6 +21,7 @@ from rangead.tables.source import CLUSTER_ROWS
 require("ray", "ray")
 import ray  # noqa: E402
 import ray.data  # noqa: E402
+from ray.data.datasource import Partitioning, PartitionStyle  # noqa: E402
 
 __all__ = ["score", "start"]
 
@@ -48,21 +50,29 @@ def score(
     )  # fmt: skip
 
 
-def score_parquet(guard: RowGuard, folder: TableFile, output: Path) -> tuple[int, int]:
+def score_parquet(guard: RowGuard, source: TableFile, output: Path) -> tuple[int, int]:
     """Score a folder of Parquet files into a new folder; the rows, and those flagged."""
     if output.exists():
         raise ValueError(f"--ray writes a new folder, and {output} exists.")
-    files = [str(path.resolve()) for path in parquet_files(folder.path)]
-    cells = folder.describe_to(CellReader(guard.source.spelling))
-    spelling = replace(cells.spelling, decimal=cells.decimal, day_first=cells.day_first)
+    folder, *others = source.paths
+    if others or kind_of(folder) != "Parquet":
+        raise ValueError("--ray scores one Parquet file, or one folder of them.")
+    files = [str(path.resolve()) for path in (parquet_files(folder) if folder.is_dir() else [folder])]
+    cells = CellReader(guard.source.spelling).told(source.stated)
+    spelling = replace(cells.spelling, decimal=cells.decimal, day_first=cells.day_first, timezone=cells.timezone)
     guard = RowGuard.of(replace(guard.fitted, source=replace(guard.source, spelling=spelling)))
     # So that a missing column fails here, plainly.
-    sample = pl.read_parquet(files[0], n_rows=1000, glob=False)
+    sample = next(source.batches(cells, (), "Reading"))[:1000]
     flags = next(guard.scored(sample))[0][:, sample.width :].select(pl.col(pl.Boolean)).columns[0]
     start()
     draft = output.resolve().with_name(f".{output.name}.{secrets.token_hex(4)}.partial")
     try:
-        score(guard, ray.data.read_parquet(files, partitioning=None)).write_parquet(str(draft))
+        score(
+            guard,
+            ray.data.read_parquet(
+                files, partitioning=Partitioning(PartitionStyle.HIVE, str(folder.resolve())), file_extensions=None
+            ),
+        ).write_parquet(str(draft))
         draft.mkdir(exist_ok=True)
         flagged = [pl.read_parquet(path, columns=[flags], glob=False)[flags] for path in draft.iterdir()]
         draft.rename(output)
@@ -78,7 +88,7 @@ class _TableScorer:
         self.guard: RowGuard = ray.get(guard)
 
     def __call__(self, rows: Any) -> Any:
-        ((scored, _),) = self.guard.scored(pl.DataFrame(rows))
+        ((scored, _),) = self.guard.scored(rows)
         added = scored[:, rows.num_columns :].to_arrow()
         for name, column in zip(added.column_names, added.columns, strict=True):
             rows = rows.append_column(name, column)

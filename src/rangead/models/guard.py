@@ -2,7 +2,10 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from operator import getitem
 from typing import Any, ClassVar, Self
+from zlib import crc32
 
 import numpy as np
 
@@ -12,6 +15,7 @@ from rangead.fitting import Fitted, Settings, fit_source
 from rangead.format import archive
 from rangead.guard import Guard
 from rangead.models.batch import Batch, peek
+from rangead.models.padding import is_two_valued
 from rangead.models.plan import ModelTap, Plan
 from rangead.source import Source
 from rangead.support.atomic import PathLike
@@ -24,9 +28,9 @@ class ModelSource(Source[Batch]):
     # The model that the user means, or an error that says why it cannot be watched.
     open: ClassVar[Callable[[Any], Any]]
     fingerprint: ClassVar[Callable[[Any], str]]
-    read: ClassVar[Callable[[Any, Any], Iterator[Batch]]]  # a model's batches, before it has a plan
+    read: ClassVar[Callable[..., Iterator[Batch]]]  # a model's batches, before it has a plan
     # From a model, a batch and the layers asked for: the plan, and whether the batch's inputs differ.
-    discover: ClassVar[Callable[[Any, Batch, Any, Settings], tuple[Plan, bool]]]
+    discover: ClassVar[Callable[..., tuple[Plan, bool]]]
     to_numpy: Any = staticmethod(np.asarray)
 
     def __init__(self, model: Any, plan: Plan) -> None:
@@ -54,6 +58,18 @@ class ModelSource(Source[Batch]):
 
     def close(self) -> None:
         self.closed = True
+
+    def identities(self, batch: Batch) -> np.ndarray:
+        """Checksums of the inputs without their padding, which differs from batch to batch."""
+        arrays, sums = {path: self.to_numpy(rows) for path, rows in batch.arrays().items()}, [0] * len(batch)
+        masks = [(mask, arrays.pop(mask.path)) for mask in self.plan.masks if not mask.module and mask.path in arrays]
+        for values in [*arrays.values(), *(given for _, given in masks if not is_two_valued(given))]:
+            rows: Any = np.ascontiguousarray(values).reshape(len(values), -1)
+            for mask, given in masks[:1] if values.ndim > 1 else ():
+                real = mask.real(np, given.reshape(len(given), -1), partial(np.arange, values.shape[1]))
+                rows = map(getitem, values, real) if real.shape == values.shape[:2] and len(masks) == 1 else rows
+            sums = list(map(crc32, rows, sums))
+        return np.array(sums)
 
     def column_values(self, batch: Batch) -> np.ndarray | None:
         table, *others = batch.arrays().values()

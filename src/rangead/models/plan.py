@@ -77,6 +77,11 @@ class Plan:
         return lines
 
 
+def measured(taps: Sequence[ModelTap]) -> list[ModelTap]:
+    """The first pooled tap of each mask, and of none. An input's length is the sum of their positions."""
+    return list({tap.mask: tap for tap in reversed(taps) if tap.pooled}.values())
+
+
 def tap_of(
     name: str, place: str, shape: tuple[int, ...], rows: int, batch_axis: int, channel_axis: int
 ) -> tuple[ModelTap, int]:

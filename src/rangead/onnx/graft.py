@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Container, Sequence
+from functools import reduce
 from itertools import groupby
-from operator import itemgetter
+from operator import add, itemgetter
+from typing import Any
 
 import numpy as np
 import onnx
 
 from rangead.detector import Detector, Expression
-from rangead.models.plan import ModelTap
+from rangead.models.plan import ModelTap, measured
 from rangead.onnx.symbols import Builder, Symbol
 from rangead.support.atomic import PathLike, atomic_path
 
@@ -20,8 +22,8 @@ FLOAT_TYPES = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProt
 _UNKNOWN = np.void
 
 
-def pooled_features(xp: Builder, taps: Sequence[ModelTap], masks: Container[object]) -> Symbol:
-    """A row of features for each input, as `Layout` orders them. `masks` name inputs that are such."""
+def pooled_features(xp: Builder, taps: Sequence[ModelTap], masks: Container[object]) -> tuple[Symbol, Symbol | None]:
+    """A row of features for each input, as `Layout` orders them, and its length. `masks` name such inputs."""
     means, batch = (any(tap.averaged for tap in taps), xp.graph.input[0].type.tensor_type.shape.dim[:1])
     first = Symbol(xp, xp.graph.input[0].name, _UNKNOWN)
     rows = xp.node("Slice", xp.node("Shape", first, dtype=np.int64), [0], [1])
@@ -35,11 +37,32 @@ def pooled_features(xp: Builder, taps: Sequence[ModelTap], masks: Container[obje
         form = given.type.tensor_type
         if form.elem_type in FLOAT_TYPES and form.shape.dim[:1] == batch and given.name not in masks:
             witnesses.append(xp.node("Flatten", _floats(xp, given.name)))
-    if not witnesses:
-        return features
-    first_total, *totals = (xp.sum(part, axis=1) for part in witnesses)
-    total = sum(totals, first_total)
-    return features + (total - total)[:, None]
+    if witnesses:
+        total = reduce(add, (xp.sum(part, axis=1) for part in witnesses))
+        features = features + (total - total)[:, None]
+    lengths = [_length(xp, tap, rows) for tap in measured(taps)]
+    return features, reduce(add, lengths) if lengths else None
+
+
+def _length(xp: Builder, tap: ModelTap, rows: Symbol) -> Symbol:
+    if tap.mask:
+        return xp.sum(xp.where(_real_positions(xp, tap, rows)[0], 1.0, 0.0), axis=1)
+    size = xp.node("Size", _floats(xp, tap.place), dtype=np.int64) / xp.maximum(rows * tap.channels, 1)
+    return xp.asarray(xp.node("Expand", size, rows), np.float32)
+
+
+def _real_positions(xp: Builder, tap: ModelTap, rows: Symbol) -> tuple[Any, Symbol]:
+    """`[input, position]`: which are real, or None for all; and a number for each.
+
+    Taps that share a mask share all nodes that follow from it.
+    """
+    given = tap.mask and xp.node("Flatten", _floats(xp, tap.mask.path[0]))
+    by_mask = tap.mask and tap.mask.rule != "length"
+    count = xp.node("Size", given if by_mask else _floats(xp, tap.place), dtype=np.int64) / (
+        1 if by_mask else tap.channels
+    )
+    lines = xp.node("Reshape", xp.node("Range", 0, count, 1), xp.concatenate([rows, xp.constant([-1])], axis=0))
+    return tap.mask and tap.mask.real(xp, given, lambda: xp.asarray(lines - lines[:, :1], np.float32)), lines
 
 
 def _floats(xp: Builder, name: str) -> Symbol:
@@ -69,28 +92,22 @@ def _pool(xp: Builder, tap: ModelTap, rows: Symbol) -> tuple[int, Symbol, Symbol
             return 2, xp.node("Reshape", value, [-1, tap.channels])[:, : tap.width], None
         if tap.rank != 3 or tap.folded:
             value = xp.node("Reshape", value, xp.concatenate([rows, xp.constant([-1, tap.channels])], axis=0))
-        rank, (peak, mean) = 2, _pool_positions(xp, value, tap)
+        rank, (peak, mean) = 2, _pool_positions(xp, value, tap, rows)
     if tap.width < tap.channels:
         peak, mean = peak[:, : tap.width], mean[:, : tap.width]
     return rank, peak, mean
 
 
-def _pool_positions(xp: Builder, value: Symbol, tap: ModelTap) -> tuple[Symbol, Symbol]:
+def _pool_positions(xp: Builder, value: Symbol, tap: ModelTap, rows: Symbol) -> tuple[Symbol, Symbol]:
     """`value` is `[input, position, channel]`.
 
     ONNX Runtime's maximum is several times slower while there are fewer inputs than threads. So
     one Gather makes each input several bands of channels, and puts a real position for padding.
     """
-    # Taps that share a mask then share all nodes that follow from it.
-    given = None if tap.mask is None else xp.node("Flatten", _floats(xp, tap.mask.path[0]))
-    sized = value if given is None or (tap.mask and tap.mask.rule == "length") else given
-    shape = xp.node("Slice", xp.node("Shape", sized, dtype=np.int64), [0], [2])
-    count = xp.node("ReduceProd", shape, keepdims=0)
-    lines = xp.node("Reshape", xp.node("Range", 0, count, 1), shape)
+    kept, lines = _real_positions(xp, tap, rows)
     if tap.mask is None:
         mean = xp.mean(value, axis=1)
     else:
-        kept = tap.mask.real(xp, given, lambda: xp.asarray(lines - lines[:, :1], np.float32))
         weights = xp.where(kept, 1.0, 0.0)
         real = xp.node("ArgMax", weights, dtype=np.int64, axis=1) + lines[:, :1]
         lines = xp.where(kept, lines, real)
@@ -102,8 +119,8 @@ def _pool_positions(xp: Builder, value: Symbol, tap: ModelTap) -> tuple[Symbol, 
     return xp.node("Flatten", xp.amax(banded, 2)), mean
 
 
-def add_verdict(xp: Builder, detector: Detector, features: Symbol) -> None:
-    report = Expression(detector, xp.constant).report(xp, features)
+def add_verdict(xp: Builder, detector: Detector, features: Symbol, lengths: Symbol | None = None) -> None:
+    report = Expression(detector, xp.constant).report(xp, features, lengths)
     batch = xp.graph.input[0].type.tensor_type.shape.dim[0]
     for name in ("score", "p_value", "is_anomaly"):
         xp.output(name, getattr(report, name), [batch.dim_param or batch.dim_value or None])

@@ -30,15 +30,16 @@ class OnnxSource(ModelSource):
 
     def __init__(self, model: onnx.ModelProto, plan: Plan) -> None:
         super().__init__(model, plan)
-        tapped, xp, features = self.grafted()
-        self.inputs, self.name = Inputs(model), xp.output("features", features, [None, None])
+        tapped, xp, *parts = self.grafted()
+        self.inputs, self.names = Inputs(model), [xp.output("part", part, None) for part in parts if part is not None]
+        self.inputs.batch_first = self.names
         self.input_names = list(self.inputs.types)
         self.session = start_session(tapped)
 
-    def grafted(self) -> tuple[onnx.ModelProto, Builder, Symbol]:
+    def grafted(self) -> tuple[onnx.ModelProto, Builder, Symbol, Symbol | None]:
         model = copy.deepcopy(self.model)
         xp = Builder(model)
-        return model, xp, pooled_features(xp, self.taps, [mask.path[0] for mask in self.plan.masks])
+        return model, xp, *pooled_features(xp, self.taps, [mask.path[0] for mask in self.plan.masks])
 
     def batches(self, data: Any, action: str) -> Iterator[Batch]:
         return track(self.inputs.batches(data), action)
@@ -48,8 +49,9 @@ class OnnxSource(ModelSource):
 
     def features(self, batch: Batch, with_outputs: bool = False) -> Features:
         self.check_open()
-        *outputs, values = self.inputs.run(self.session, batch.arguments, None if with_outputs else [self.name])
-        return Features(values, output=outputs)
+        results = self.inputs.run(self.session, batch.arguments, None if with_outputs else self.names)
+        values, *lengths = results[-len(self.names) :]
+        return Features(values, None, lengths[0] if lengths else None, results[: -len(self.names)])
 
     def describe(self) -> tuple[str, list[str]]:
         return "Monitor of an ONNX graph", self.plan.describe()
@@ -71,6 +73,6 @@ class OnnxMonitor(ModelGuard[np.ndarray]):
 
     def export_onnx(self, path: PathLike, example: Any = None) -> None:
         """Write the graph with the outputs score, p_value and is_anomaly added. It needs no example."""
-        model, xp, features = self.source.grafted()
-        add_verdict(xp, self.detector, features)
+        model, xp, features, lengths = self.source.grafted()
+        add_verdict(xp, self.detector, features, lengths)
         write_model(model, path)

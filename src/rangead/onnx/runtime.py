@@ -10,6 +10,7 @@ import onnx
 import onnxruntime
 from google.protobuf.message import DecodeError
 
+from rangead.models.axes import TIGHT, Unwatchable, find_fixed_batch_axis, sketch
 from rangead.models.batch import Batch, as_batches, is_whole
 from rangead.onnx.graft import serialised
 from rangead.onnx.symbols import content_of, opset_of
@@ -88,6 +89,7 @@ class Inputs:
             raise ValueError("Every input of the graph must be a tensor with the batch as its first axis.")
         self.types = {name: onnx.helper.tensor_dtype_to_np_dtype(forms[name].elem_type) for name in forms}
         self.shapes = {name: [max(size.dim_value, 0) or None for size in forms[name].shape.dim] for name in forms}
+        self.batch_first: list[str] = []  # outputs that are known to be so
         self.fixed_rows = next(iter(self.shapes.values()))[0]
 
     def feed(self, batch: Any) -> Batch:
@@ -129,4 +131,26 @@ class Inputs:
             return session.run(names, self.typed(feed))
         picks = np.minimum(np.arange(-(-rows // size) * size), rows - 1).reshape(-1, size)
         pieces = [session.run(names, self.typed({name: feed[name][pick] for name in feed})) for pick in picks]
-        return [np.concatenate(parts)[:rows] for parts in zip(*pieces, strict=True)]
+        outputs: list[Any] = []
+        for index, parts in enumerate(zip(*pieces, strict=True)):
+            if isinstance(parts[0], list):  # a sequence of maps, as scikit-learn's classifiers give
+                outputs.append([item for part in parts for item in part][:rows])
+                continue
+            name = names[index] if names else session.get_outputs()[index].name
+            axis = self._batch_axis(session, name, parts[0], {key: feed[key][picks[0]] for key in feed})
+            outputs.append(np.concatenate(parts, axis).take(range(rows * parts[0].shape[axis] // size), axis))
+        return outputs
+
+    def _batch_axis(self, session: onnxruntime.InferenceSession, name: str, output: np.ndarray, feed: Feed) -> int:
+        """Where a fixed-size graph's output, for this feed, has its inputs."""
+        size = self.fixed_rows or 1
+        axes = [axis for axis, length in enumerate(output.shape) if length == size]
+        if name in self.batch_first or len(axes) == 1 or (axes and (size == 1 or output.dtype.kind != "f")):
+            return axes[0] if axes else 0
+        (rolled,) = session.run([name], self.typed({key: np.roll(feed[key], 1, axis=0) for key in feed}))
+        try:
+            return find_fixed_batch_axis([sketch(np, output), sketch(np, rolled)], size, TIGHT)
+        except Unwatchable:
+            raise ValueError(
+                f"The output {name!r} has no axis for the inputs. Pass exactly {size} at a time."
+            ) from None

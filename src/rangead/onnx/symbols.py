@@ -112,7 +112,7 @@ class Builder:
         self.graph.input.append(helper.make_tensor_value_info(name, _code(dtype), shape))
         return Symbol(self, name, dtype)
 
-    def output(self, wanted: str, value: Symbol, shape: Sequence[int | str | None]) -> str:
+    def output(self, wanted: str, value: Symbol, shape: Sequence[int | str | None] | None) -> str:
         name = self.free_name(wanted)
         self.graph.node.append(helper.make_node("Identity", [value.name], [name]))
         self.graph.output.append(helper.make_tensor_value_info(name, _code(value.dtype), shape))

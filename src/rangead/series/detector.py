@@ -14,8 +14,9 @@ from rangead.series.filters import history_lengths
 from rangead.series.fitting import fit_series
 from rangead.series.source import SeriesSource, as_table
 from rangead.series.steps import read_steps
+from rangead.tables.columns import blanked
 from rangead.tables.guard import RowGuard
-from rangead.tables.training import TableOptions, as_names
+from rangead.tables.training import Kinds, Missing, TableOptions
 
 
 class SeriesDetector(RowGuard):
@@ -32,7 +33,7 @@ class SeriesDetector(RowGuard):
         time: The column of dates or numbers that orders the rows. Without it they are in order.
         ignore: Columns that are not sensors.
         keep: Sensors to use although they look like counters.
-        decimal, day_first: As for `RangeAD`.
+        kinds, missing, timezone, decimal, day_first: As for `RangeAD`.
         options: `method`, `false_alarm_rate`, `seed` and the other options of `rangead.fit`.
     """
 
@@ -47,19 +48,24 @@ class SeriesDetector(RowGuard):
         *,
         ignore: Sequence[str] = (),
         keep: Sequence[str] = (),
+        kinds: Kinds = None,
+        missing: Missing = None,
+        timezone: str | None = None,
         decimal: str | None = None,
         day_first: bool | None = None,
         **options: Unpack[Options],
     ) -> None:
-        self.time, self.decimal, self.day_first = time, decimal, day_first
-        self.ignore, self.keep, self.settings = (as_names(ignore), as_names(keep), Settings.of(options))
+        self.time, self.decimal, self.day_first, self.timezone = time, decimal, day_first, timezone
+        self.ignore, self.keep, self.kinds, self.missing = ignore, keep, kinds, missing
+        self.settings = Settings.of(options)
         self.reset()
 
     def fit(self, history: Any) -> Self:
         """Learn from normal history: a frame, or an array `[step]` or `[step, sensor]`."""
-        table, cells = as_table(history), CellReader(Spelling(self.decimal, self.day_first))
+        table, cells = as_table(history), CellReader(Spelling(self.decimal, self.day_first, self.timezone))
         keep = self.keep if is_frame(history) else tuple(table.columns)
-        self._adopt(fit_series(table, self.time, self.settings, TableOptions(ignore=self.ignore, keep=keep), cells))
+        options = TableOptions.of(self.ignore, keep, self.kinds, self.missing)
+        self._adopt(fit_series(table, self.time, self.settings, options, cells))
         self.reset()
         return self
 
@@ -68,14 +74,16 @@ class SeriesDetector(RowGuard):
 
         It gives what `report` would for the last row of all samples since `reset`.
         """
-        source, (moment, readings) = self.source, self._read_sample(sample)
+        source, (moment, clock, readings, failed) = self.source, self._read_sample(sample)
         if len(self._moments) and moment < self._moments[-1]:
             raise ValueError("This sample is older than the last one. Sort the samples, or call reset().")
         kept, earlier = (-source.window, self._lines if len(self._moments) else readings[:, None][:, :0])
         self._moments = np.append(self._moments[kept:], moment)
         self._lines = np.concatenate([earlier[:, kept:], readings[:, None]], axis=1)
-        history, last = (history_lengths(self._moments, source.longest_gap), np.array([len(self._moments) - 1]))
-        return self.detector.judge(source.features(source.rows(self._moments, self._lines, last, history[-1:])))
+        history, last = history_lengths(self._moments, source.longest_gap), len(self._moments) - 1
+        rows = source.rows(np.full(last + 1, clock), self._lines, np.array([last]), history[-1:])
+        rows.failed = failed
+        return self.detector.judge(source.features(rows))
 
     def reset(self) -> None:
         """Forget the samples given to `update`."""
@@ -89,25 +97,27 @@ class SeriesDetector(RowGuard):
     def _parameters(fitted: Fitted) -> dict[str, Any]:
         source = fitted.source
         assert isinstance(source, SeriesSource)
-        stated = dict(decimal=source.spelling.decimal, day_first=source.spelling.day_first)
-        columns = dict(time=source.time, ignore=source.options.ignore, keep=source.options.keep)
-        return fitted.settings.options | stated | columns
+        return fitted.settings.options | source.stated | {"time": source.time}
 
-    def _read_sample(self, sample: Any) -> tuple[float, np.ndarray]:
-        time, sensors = self.source.time, self.source.sensors
-        names = [sensor.name for sensor in sensors]
+    def _read_sample(self, sample: Any) -> tuple[float, float, np.ndarray, np.ndarray | None]:
+        """Its moment, in UTC and on the clock; its readings; and the checks that it fails."""
+        source = self.source
+        time, names = source.time, [sensor.name for sensor in source.sensors]
         if not isinstance(sample, Mapping):
             row = None if hasattr(sample, "to_dict") else as_table(np.reshape(sample, (1, -1)), names)
             sample = sample.to_dict() if row is None else row.row(0, named=True)
-        moment = sample.get(time) if time else len(self._moments) and self._moments[-1] + 1
-        if isinstance(moment, datetime):
-            moment = (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
-        values = [sample.get(name) for name in names]
+        moment = sample.get(time) if time else float(len(self._moments) and self._moments[-1] + 1)
+        if isinstance(moment, datetime) and not moment.tzinfo:
+            moment = moment.replace(tzinfo=UTC).timestamp()
+        values, checked = [sample.get(name) for name in names], [sample.get(check.name) for check in source.checks]
+        numeric = all(check.kind == "number" for check in source.checks)
         # Plain numbers need none of the reader, which takes longer than the scoring.
-        if all(isinstance(value, int | float) for value in values) and (isinstance(moment, float) or not time):
+        if numeric and isinstance(moment, float) and all(isinstance(cell, int | float) for cell in values + checked):
             if not np.isfinite(moment):
                 raise ValueError(f"This sample has no {time!r}.")
-            return moment, np.array(values, float)
-        self._cells = self._cells or CellReader(self.source.spelling)
-        steps = read_steps(pl.DataFrame([dict(sample)]), time, sensors, self._cells)
-        return steps.moments[0] if time else moment, steps.readings[0]
+            pairs = zip(source.checks, checked, strict=True)
+            failed = np.array([[check.outside(np.float64(cell), moment) for check, cell in pairs]]) if checked else None
+            return moment, moment, blanked(np, np.array(values, float), source.stand_ins), failed
+        self._cells = self._cells or CellReader(source.spelling)
+        steps = read_steps(pl.DataFrame([dict(sample)]), time, source.sensors, self._cells)
+        return steps.moments[0] if time else moment, steps.clock[0], steps.readings[0], source.step_failures(steps)

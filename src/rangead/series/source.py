@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from rangead.files import CellReader, is_frame, to_frame
 from rangead.format.schema import stored
 from rangead.series.filters import Filters, history_lengths
 from rangead.series.steps import Steps, read_steps
-from rangead.tables.columns import DATE, Column, date_parts
+from rangead.tables.columns import DATE, Column, date_parts, stand_ins_of
 from rangead.tables.fitting import concatenate
 from rangead.tables.source import NetworkSource, Rows, tables_of
 
@@ -28,6 +29,7 @@ class SeriesSource(NetworkSource):
     sensors: tuple[Column, ...]
     interval: float  # the usual time between steps
     filters: Filters
+    may_be_silent: bool  # normal steps often had no reading at all
 
     kind = "series"
 
@@ -44,6 +46,10 @@ class SeriesSource(NetworkSource):
     def longest_gap(self) -> float:
         """After a longer one, history starts afresh."""
         return self.filters.window * self.interval
+
+    @cached_property
+    def stand_ins(self) -> list[np.ndarray]:
+        return stand_ins_of(self.sensors)
 
     def steps(self, data: Any) -> Steps:
         """All of a file, a frame or an array, since its rows may need sorting."""
@@ -63,13 +69,25 @@ class SeriesSource(NetworkSource):
     def picked(self, steps: Steps, groups: Sequence[np.ndarray]) -> Iterator[Rows]:
         """A batch for each group of steps."""
         history, lines = (history_lengths(steps.moments, self.longest_gap), np.ascontiguousarray(steps.readings.T))
+        failed = self.step_failures(steps)
         for picks in groups:
-            rows = self.rows(steps.moments, lines, picks, history[picks])
+            rows = self.rows(steps.clock, lines, picks, history[picks])
+            rows.failed = None if failed is None else failed[picks]
             rows.table, rows.at = steps.table, steps.order[picks]
             yield rows
 
-    def rows(self, moments: np.ndarray, lines: np.ndarray, steps: np.ndarray, history: np.ndarray) -> Rows:
-        raw = raw_steps(self.filters, self.columns[-1], moments, lines, steps, history)
+    def step_failures(self, steps: Steps) -> np.ndarray | None:
+        """`[step, check]`. The check of a trending sensor depends on the time."""
+        if (failed := self.failures(steps.table, steps.cells)) is None:
+            return None
+        failed, names = failed[steps.order], [sensor.name for sensor in self.sensors]
+        for index, check in enumerate(self.checks):
+            if check.growth:
+                failed[:, index] = check.outside(steps.readings[:, names.index(check.name)], steps.moments)
+        return failed
+
+    def rows(self, clock: np.ndarray, lines: np.ndarray, steps: np.ndarray, history: np.ndarray) -> Rows:
+        raw = raw_steps(self.filters, self.columns[-1], clock, lines, steps, history, self.may_be_silent)
         return Rows(raw, lengths=history + 1 if (history < self.filters.window).any() else None)
 
     def describe(self) -> tuple[str, list[str]]:
@@ -79,12 +97,18 @@ class SeriesSource(NetworkSource):
 
 
 def raw_steps(
-    filters: Filters, last: Column, moments: np.ndarray, lines: np.ndarray, steps: np.ndarray, history: np.ndarray
+    filters: Filters,
+    last: Column,
+    clock: np.ndarray,
+    lines: np.ndarray,
+    steps: np.ndarray,
+    history: np.ndarray,
+    may_be_silent: bool,
 ) -> np.ndarray:
     raw = filters.apply(lines, steps, history)
-    # With no reading at all there is nothing to look at, and that is not called normal.
-    raw[np.isnan(raw[:, :: len(filters.suffixes)]).all(axis=1), 0] = np.inf
-    return np.column_stack([raw, *date_parts(np, last, {last.name: moments[steps]})]) if last.kind == DATE else raw
+    if not may_be_silent:  # with no reading at all there is nothing to look at
+        raw[np.isnan(raw[:, :: len(filters.suffixes)]).all(axis=1), 0] = np.inf
+    return np.column_stack([raw, *date_parts(np, last, {last.name: (clock[steps],) * 2})]) if last.kind == DATE else raw
 
 
 def as_table(series: Any, names: Sequence[str] | None = None) -> pl.DataFrame:

@@ -1,12 +1,15 @@
 """Writing a file so that a crash never leaves half of it under its name."""
 
+import errno
 import os
 import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 PathLike = str | os.PathLike[str]
+REMEDIES = dict.fromkeys((errno.ENOSPC, errno.EDQUOT), "the disk is full. Free some space")
+REMEDIES |= dict.fromkeys((errno.EACCES, errno.EROFS), "its folder is read-only. Allow writing")
 
 
 @contextmanager
@@ -19,16 +22,21 @@ def atomic_path(path: PathLike) -> Iterator[Path]:
         raise ValueError(f"Cannot write {path}: it is not a regular file.")
     draft = target.with_name(f".{target.name}.{secrets.token_hex(4)}.partial")
     # Made here, so that a private file's replacement is never readable by others.
-    draft.touch(mode=target.stat().st_mode & 0o777 if target.exists() else 0o666)
-    mode = draft.stat().st_mode
     try:
+        draft.touch(mode=target.stat().st_mode & 0o777 if target.exists() else 0o666)
+        mode = draft.stat().st_mode
         yield draft
         draft.chmod(mode)
         with draft.open("r+b") as file:
             os.fsync(file.fileno())
         draft.replace(target)
+    except OSError as error:
+        if error.errno not in REMEDIES or str(error.filename or draft) != str(draft):
+            raise
+        raise OSError(f"Cannot write {path}: {REMEDIES[error.errno]}, or write elsewhere.") from error
     finally:
-        draft.unlink(missing_ok=True)
+        with suppress(OSError):  # a read-only folder refuses this too
+            draft.unlink()
 
 
 def check_output(output: Path | None, *inputs: Path | None) -> None:

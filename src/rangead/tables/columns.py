@@ -1,8 +1,9 @@
 """What each column of a table is, and how its cells become numbers."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import zip_longest
 from typing import Any, Final, Literal
 
 import numpy as np
@@ -16,6 +17,7 @@ NUMBER: Final = "number"
 CATEGORY: Final = "category"
 DATE: Final = "date"
 UNSEEN = -1
+BOUND = r"^[<>≤≥]=?\s*"
 
 
 @stored("column")
@@ -25,7 +27,8 @@ class Column:
 
     name: str
     kind: Kind
-    may_be_missing: bool = False
+    # Where they are "usual", gaps get an input of their own; a "rare" one is a slightly unusual value.
+    gaps: Literal["never", "rare", "usual"] = "never"
     categories: tuple[str, ...] = ()  # as first written, most common first; "" is missing
     counts: tuple[int, ...] = ()
     keys: tuple[str, ...] = ()  # the categories as `CellReader.keys` gives them
@@ -33,6 +36,10 @@ class Column:
     prior_count: float = 0.5  # added to each count, so that an unseen category is finitely rare
     parts: tuple[str, ...] = ()  # of "time", "weekday" and "gap"
     since: str | None = None  # the earlier date column that "gap" is measured from
+    time_of_day: bool = False  # its cells have no date
+    stand_ins: tuple[float, ...] = ()  # numbers that mean "missing"; infinity stands for any unreadable cell
+    missing_words: tuple[str, ...] = ()
+    censored: bool = False  # a cell such as <0.1 is read as its bound
 
     def __post_init__(self) -> None:
         counted = 0 <= self.indicators <= len(self.counts) == len(self.categories) == len(self.keys)
@@ -55,6 +62,14 @@ class Column:
         """Of each code; the last entry is that of an unseen category."""
         return -np.log(np.array([*self.counts, 0]) + self.prior_count)
 
+    def numbers(self, column: pl.Series, cells: CellReader) -> np.ndarray:
+        values = cells.numbers(column)
+        if (self.missing_words or self.censored) and (unread := np.isinf(values)).any():
+            words, values = cells.text(column.filter(unread)), values.copy()
+            bounds = cells.numbers(words.str.replace(BOUND, "")) if self.censored else np.inf
+            values[unread] = np.where(words.is_in(self.missing_words), np.nan, bounds)
+        return values
+
     def codes(self, column: pl.Series, cells: CellReader) -> np.ndarray:
         column = column.cast(pl.String).fill_null("")
         written = column.unique()
@@ -66,14 +81,15 @@ class Column:
 
 
 def raw_values(columns: Sequence[Column], table: pl.DataFrame, cells: CellReader) -> np.ndarray:
-    """`[row, raw value]`, with NaN for a missing cell and infinity for an unreadable one."""
+    """`[row, raw value]`, with NaN for an empty cell and infinity for an unreadable one."""
     found = select(table, [column.name for column in columns])
     cells.learn_decimal([found[column.name] for column in columns if column.kind == NUMBER])
-    moments = {column.name: cells.seconds(found[column.name]) for column in columns if column.kind == DATE}
+    dates = [column for column in columns if column.kind == DATE]
+    moments = {column.name: cells.moments(found[column.name], column.time_of_day) for column in dates}
     values: list[Any] = []
     for column in columns:
         if column.kind == NUMBER:
-            values.append(cells.numbers(found[column.name]))
+            values.append(column.numbers(found[column.name], cells))
         elif column.kind == CATEGORY:
             codes = column.codes(found[column.name], cells)
             values += [codes, column.rarity[codes]]
@@ -82,16 +98,27 @@ def raw_values(columns: Sequence[Column], table: pl.DataFrame, cells: CellReader
     return np.array(values, np.float64).T
 
 
-def date_parts(xp: Any, column: Column, moments: dict[str, Any]) -> list[Any]:
-    """Only what recurs, so that a later date is not odd for being later."""
-    moment, parts = moments[column.name], []
+def stand_ins_of(columns: Sequence[Column]) -> list[np.ndarray]:
+    """Rows of raw values that mean "missing", filled up with NaN, which equals nothing."""
+    by_value = [column.stand_ins for column in columns for _ in column.levels]
+    return [np.array(row) for row in zip_longest(*by_value, fillvalue=np.nan)]
+
+
+def blanked(xp: Any, raw: Any, stand_ins: Sequence[np.ndarray]) -> Any:
+    for row in stand_ins:
+        raw = xp.where(raw == row, np.nan, raw)
+    return raw
+
+
+def date_parts(xp: Any, column: Column, moments: Mapping[str, tuple[Any, Any]]) -> list[Any]:
+    """Only what recurs, so that a later date is not odd for being later. `moments` are in UTC and local."""
+    (instant, local), parts = moments[column.name], []
     with np.errstate(invalid="ignore"):
         if "time" in column.parts:
-            angle = moment % DAY * (2 * np.pi / DAY)
+            angle = local % DAY * (2 * np.pi / DAY)
             parts += [xp.sin(angle), xp.cos(angle)]
         if "weekday" in column.parts:
-            parts.append((moment // DAY + 3) % 7)
+            parts.append((local // DAY + 3) % 7)
         if "gap" in column.parts:
-            earlier = moments[str(column.since)]
-            parts.append(moment - earlier)
-    return [xp.where(abs(moment) > 1e300, np.inf, part) for part in parts]
+            parts.append(instant - moments[str(column.since)][0])
+    return [xp.where(abs(instant) > 1e300, np.inf, part) for part in parts]

@@ -16,10 +16,11 @@ from rangead.files import CellReader, Spelling, is_frame, to_frame, to_series
 from rangead.fitting import Borders, Fitted, MethodName, Options, Settings
 from rangead.support import cluster
 from rangead.support.atomic import PathLike
+from rangead.tables.columns import blanked
 from rangead.tables.fitting import fit_table
 from rangead.tables.guard import RowGuard
 from rangead.tables.source import Rows, TableSource
-from rangead.tables.training import LEARNING_RATE, TableOptions, Target, Task, as_names
+from rangead.tables.training import LEARNING_RATE, Kinds, Missing, TableOptions, Target, Task
 
 if TYPE_CHECKING:  # scikit-learn has no types, and an untyped base would accept any attribute
 
@@ -60,6 +61,9 @@ class RangeAD(RowGuard, OutlierMixin, BaseEstimator):
         epochs: By default as many as make 600 to 3,000 steps.
         ignore: Columns to leave out.
         keep: Columns to use although they look like identifiers, counters or free text.
+        kinds: A kind for any column: "number", "category", "date", "time", "identifier" or "text".
+        missing: For any number column, the values that stand for "missing"; `[]` says that none does.
+        timezone: The zone whose clock shows the time of day, for stamps with an offset or in UTC.
         decimal: The decimal mark of numbers held as text, where they do not show it.
         day_first: Whether 01/02/2024 is in February, where the other dates do not show it.
         contamination: As in scikit-learn, flag this share of the rows given to `fit`.
@@ -90,6 +94,9 @@ class RangeAD(RowGuard, OutlierMixin, BaseEstimator):
         learning_rate: float = LEARNING_RATE,
         ignore: Sequence[str] = (),
         keep: Sequence[str] = (),
+        kinds: Kinds = None,
+        missing: Missing = None,
+        timezone: str | None = None,
         decimal: str | None = None,
         day_first: bool | None = None,
         random_state: Any = None,
@@ -110,6 +117,9 @@ class RangeAD(RowGuard, OutlierMixin, BaseEstimator):
         self.learning_rate = learning_rate
         self.ignore = ignore
         self.keep = keep
+        self.kinds = kinds
+        self.missing = missing
+        self.timezone = timezone
         self.decimal = decimal
         self.day_first = day_first
         self.random_state = random_state
@@ -121,16 +131,16 @@ class RangeAD(RowGuard, OutlierMixin, BaseEstimator):
         """
         sizes = self.hidden_layer_sizes
         sizes = None if sizes is None else tuple(np.atleast_1d(sizes).tolist())
-        names = as_names(self.ignore), as_names(self.keep)
-        options = TableOptions(self.task, sizes, self.epochs, self.learning_rate, *names)
+        network = self.task, sizes, self.epochs, self.learning_rate
+        options = TableOptions.of(self.ignore, self.keep, self.kinds, self.missing, *network)
         if not cluster.is_dataset(X):
             X = self._table(X, reset=True)
             y = self._labels(y, X)
         elif not isinstance(y, str | None):
             raise TypeError("With a Ray dataset, y is the name of the target column.")
-        if isinstance(X, np.ndarray) and any(names):
-            raise ValueError("ignore and keep take column names, and an array has none. Pass a frame.")
-        cells = CellReader(Spelling(self.decimal, self.day_first))
+        if isinstance(X, np.ndarray) and (options.ignore or options.keep or options.kinds):
+            raise ValueError("ignore, keep and kinds take column names, and an array has none. Pass a frame.")
+        cells = CellReader(Spelling(self.decimal, self.day_first, self.timezone))
         self._fitted = fit_table(X, y, self._settings(), options, cells, self._mlp())
         if cluster.is_dataset(X):  # scikit-learn has not seen its columns
             self._adopt(self._fitted)
@@ -172,7 +182,7 @@ class RangeAD(RowGuard, OutlierMixin, BaseEstimator):
         # scikit-learn's validation takes longer than scoring a row does.
         plain = type(data) is np.ndarray and not source.named and data.shape[1:] == (source.raw_size,)
         if plain and data.dtype in FLOATS:
-            return (Rows(data),)
+            return (Rows(blanked(np, data, source.stand_ins)),)
         return source.batches(data if cluster.is_dataset(data) else self._table(data, reset=False), action)
 
     @property
@@ -201,9 +211,8 @@ class RangeAD(RowGuard, OutlierMixin, BaseEstimator):
     def _parameters(fitted: Fitted) -> dict[str, Any]:
         source, options = fitted.source, fitted.settings.options
         assert isinstance(source, TableSource)
-        stated = dict(decimal=source.spelling.decimal, day_first=source.spelling.day_first)
         shared = {name: options[name] for name in SHARED}
-        return shared | asdict(source.options) | stated | dict(random_state=options["seed"])
+        return shared | asdict(source.options) | source.stated | dict(random_state=options["seed"])
 
     def _outputs(self, X: Any) -> np.ndarray:
         return np.vstack([features.output for features in self.features(X, "Predicting")])

@@ -3,12 +3,12 @@
 import numpy as np
 
 from rangead.detector import Detector
-from rangead.files import Spelling
+from rangead.files import Spelling, listed
 from rangead.onnx.graft import add_verdict, write_model
 from rangead.onnx.symbols import Builder, Symbol
 from rangead.support.atomic import PathLike
 from rangead.support.notes import note
-from rangead.tables.columns import CATEGORY, DATE, UNSEEN, Column, date_parts
+from rangead.tables.columns import CATEGORY, DATE, UNSEEN, Column, blanked, date_parts
 from rangead.tables.network import ACTIVATIONS, INPUTS, Network, activate
 from rangead.tables.scaling import EQUALS, IS_MISSING, NUMBER, Scaling, squash
 from rangead.tables.source import TableSource
@@ -25,13 +25,17 @@ def export_table(source: TableSource, detector: Detector, path: PathLike) -> Non
     opsets = [helper.make_opsetid("", 18), helper.make_opsetid(ML, 3)]
     graph = helper.make_model(helper.make_graph([], "rangead", [], []), opset_imports=opsets, ir_version=8)
     xp = Builder(graph)
-    features, outputs = _forward(xp, source.network, _scale(xp, source.scaling, _raw_values(xp, source)))
+    raw = blanked(xp, _raw_values(xp, source), source.stand_ins)
+    features, outputs = _forward(xp, source.network, _scale(xp, source.scaling, raw))
     add_verdict(xp, detector, features)
     if source.target:
         _add_prediction(xp, source.target, outputs, len(source.network.layers[-1].bias))
     write_model(graph, path)
     if dates := [column.name for column in source.columns if column.kind == DATE]:
-        note(f"ONNX cannot read dates. Pass {', '.join(map(repr, dates))} as seconds since 1970 (UTC).")
+        note(f"ONNX cannot read dates. Pass {', '.join(map(repr, dates))} as seconds since 1970 on the local clock.")
+    if source.checks:
+        names = listed([check.name for check in source.checks])
+        note(f"The graph has the network's verdict only, without the plain checks of {names}.")
 
 
 def _raw_values(xp: Builder, source: TableSource) -> Symbol:
@@ -43,7 +47,7 @@ def _raw_values(xp: Builder, source: TableSource) -> Symbol:
         column.name: xp.input(column.name, object if column.kind == CATEGORY else np.float64, ["rows"])
         for column in source.columns
     }
-    values = []
+    values, moments = [], {name: (seconds, seconds) for name, seconds in given.items()}
     for column in source.columns:
         if column.kind == CATEGORY:
             spellings = _spellings(column, source.spelling)
@@ -51,7 +55,7 @@ def _raw_values(xp: Builder, source: TableSource) -> Symbol:
             codes = xp.node("LabelEncoder", given[column.name], dtype=np.int64, domain=ML, **table)
             values += [xp.asarray(codes, np.float64), xp.constant(column.rarity)[codes]]
         else:
-            values += date_parts(xp, column, given) if column.kind == DATE else [given[column.name]]
+            values += date_parts(xp, column, moments) if column.kind == DATE else [given[column.name]]
     return xp.stack(values, axis=1)
 
 

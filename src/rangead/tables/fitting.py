@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,6 @@ from rangead.fitting import (
     Settings,
     Split,
     fit_source,
-    held_out_count,
     numbered,
     rows_needed,
     split_rows,
@@ -23,8 +23,10 @@ from rangead.fitting import (
 )
 from rangead.support import cluster
 from rangead.support.notes import note
-from rangead.tables.columns import NUMBER, Column, raw_values
-from rangead.tables.inference import columns_of, with_counts
+from rangead.tables.checks import Check
+from rangead.tables.columns import NUMBER, Column, blanked, raw_values, stand_ins_of
+from rangead.tables.inference import Schema, infer
+from rangead.tables.missing import with_missing
 from rangead.tables.network import Network
 from rangead.tables.scaling import Scaling, learn_scaling, unchanged
 from rangead.tables.source import NetworkSource, Rows, TableSource, tables_of
@@ -64,45 +66,73 @@ def fit_table(
     sample = cluster.gather(
         data, lambda shard, first: sample_rows(tables_of(shard, cells, (), ""), first, spare, settings), Sample.merge
     )
-    held = held_out_count(sample.seen, settings)
+    if not sample.seen:
+        raise ValueError("The normal data has no rows.")
     table, numbers = sample.whole(concatenate)
-    split = split_rows(len(numbers), held, settings.seed)
     labels = select(table, [y])[y] if isinstance(y, str) else y if y is None else y[numbers]
     table = table.drop(labels.name) if isinstance(y, str) and labels is not None else table
-    if named := isinstance(table, pl.DataFrame):
-        header = table.columns
-        columns, left_out = (
-            ([Column(name, NUMBER) for name in header], []) if mlp else columns_of(table, options, cells)
-        )
-        columns = [with_counts(column, table[column.name][split.training], cells) for column in columns]
-        raw = raw_values(columns, table, cells)
+    named = isinstance(table, pl.DataFrame)
+    header = table.columns if named else [f"x{i}" for i in range(table.shape[1])]
+    frame = table if named else pl.DataFrame(table, header, orient="row")
+    schema = Schema([Column(name, NUMBER) for name in header])
+    # Rows that differ in an identifier only are copies, so a first look finds those columns.
+    glance = infer(table, options, cells, settings.rate, checks=False) if named and not mlp else schema
+    if not glance.columns:
+        glance.announce()
+    contents = frame[[column.name for column in glance.columns]]
+    split = split_rows(*_identities(contents), sample.seen, settings)
+    training = np.sort(split.training)
+    if named and not mlp:
+        schema = infer(table[training], options, cells, settings.rate)
+        schema.announce()
     else:
-        raw, header, left_out = table, [f"x{i}" for i in range(table.shape[1])], []
-        gaps = np.isnan(raw).any(axis=0).tolist()
-        columns = [Column(name, NUMBER, gap) for name, gap in zip(header, gaps, strict=True)]
+        stated = select(frame, [name for name, *_ in options.missing])
+        schema.stated_missing = {stated[name].name: list(map(float, values)) for name, *values in options.missing}
+    raw = raw_values(schema.columns, table, cells) if named else table
+    columns = (
+        schema.columns if mlp else with_missing(schema.columns, raw[training], schema.stated_missing, settings.rate)
+    )
+    raw = blanked(np, raw, stand_ins_of(columns))
     split = without_unreadable(raw, columns, split, takes_gaps=mlp is None)
-    scaling, network, target = learn_network(
-        raw, columns, split, lambda rows: lesson_of(labels, options.task, cells, rows), settings, options, mlp
-    )
+    lesson = partial(lesson_of, labels, options.task, cells)
+    scaling, network, target = learn_network(raw, columns, split, lesson, settings, options, mlp)
     source = TableSource(
-        tuple(columns), tuple(left_out), cells.settled(), options, scaling, network, target, tuple(header), named
+        tuple(columns), tuple(schema.left_out), checks_of(schema, columns), cells.settled(), options, scaling, network,
+        target, tuple(header), named,
+    )  # fmt: skip
+    rows = Rows(raw, failed=source.failures(frame, cells))
+    return fit_rows(source, data, rows, split, np.delete(numbers, split.training), settings, cells)
+
+
+def checks_of(schema: Schema, columns: Sequence[Column]) -> tuple[Check, ...]:
+    """Gaps that are scattered over the other columns will come to these too."""
+    scattered = any(column.gaps == "rare" for column in columns)
+    return tuple(replace(check, may_be_missing=check.may_be_missing or scattered) for check in schema.checks)
+
+
+def _identities(table: pl.DataFrame) -> tuple[np.ndarray, np.ndarray | None]:
+    """A number that equal rows share; and how often each row would come if its columns were independent."""
+    identities = table.hash_rows()
+    if not identities.is_duplicated().any():
+        return identities.to_numpy(), None
+    shares = (
+        np.log(np.bincount(ranks := column.hash().rank("dense").to_numpy())[ranks] / len(table)) for column in table
     )
-    aside = np.delete(numbers, split.training)
-    return fit_rows(source, data, Rows(raw), split, aside, settings, cells)
+    return identities.to_numpy(), len(table) * np.exp(sum(shares))
 
 
 def without_unreadable(raw: np.ndarray, columns: Sequence[Column], split: Split, takes_gaps: bool = True) -> Split:
+    """Held-out rows stay, since new rows like them will be false alarms."""
     unreadable = np.isinf(raw) if takes_gaps else ~np.isfinite(raw)
     if not unreadable.any():
         return split
-    usable, names = (~unreadable.any(axis=1), [column.name for column in columns for _ in column.levels])
+    usable, names = ~unreadable.any(axis=1), [column.name for column in columns for _ in column.levels]
     culprits = listed(list(dict.fromkeys(np.array(names, object)[unreadable.any(axis=0)])))
     message = f"Left out {(~usable).sum():,} rows with an unreadable or infinite value in {culprits}."
-    training, held_out = (rows[usable[rows]] for rows in (split.training, split.held_out))
-    if not (len(training) and len(held_out)):
+    if not (usable[split.training].any() and usable[split.held_out].any()):
         raise ValueError(f"Too few rows are left to fit on. {message}")
     note(message)
-    return Split(training, held_out)
+    return Split(split.training[usable[split.training]], split.held_out)
 
 
 def learn_network(

@@ -2,15 +2,18 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import polars as pl
 
 from rangead.detector import Skipped
-from rangead.files import DAY, SERIAL_DAYS, CellReader, looks_like_dates, name_key, select
+from rangead.files import DAY, SERIAL_DAYS, CellReader, is_dotted_clock, looks_like_dates, name_key, select
 from rangead.support.notes import note
-from rangead.tables.columns import CATEGORY, DATE, NUMBER, Column, Kind
+from rangead.tables.checks import CALENDAR, Check, date_check, number_check, text_check
+from rangead.tables.columns import BOUND, CATEGORY, DATE, NUMBER, Column
+from rangead.tables.missing import OUTRIGHT_SHARE
 from rangead.tables.training import TableOptions
 
 # The most common categories are kept, and of those a few get an input each. More add only noise.
@@ -20,81 +23,94 @@ MOSTLY = 0.9
 _IDENTIFIER = re.compile(
     r"(?i:(^|[\W_])(id|uuid|key|serial|index|idx|no|nr|number)\W*$|^unnamed|^column \d+$|^#$)|[a-z]I[dD]$"
 )
-_CALENDAR = ("year", "quarter", "month", "week")
+FREE_TEXT, IDENTIFIER, TIMESTAMP = "it is free text", "it is an identifier", "it is a timestamp"
 
 
-def columns_of(
-    table: pl.DataFrame, options: TableOptions, cells: CellReader, wanted: Kind | None = None
-) -> tuple[list[Column], list[Skipped]]:
-    """The columns to use, all of one kind if that is `wanted`, and those left out."""
-    ignore, keep = ([found.name for found in select(table, names).values()] for names in (options.ignore, options.keep))
-    columns, left_out = _infer(table.drop(ignore), cells, keep)
-    left_out += [
-        Skipped(column.name, f"it is not a {wanted}") for column in columns if wanted not in (None, column.kind)
-    ]
-    if not (columns := [column for column in columns if wanted in (None, column.kind)]):
-        causes = "".join(f" {item.name!r}: {item.reason}." for item in left_out[:10])
-        raise ValueError(f"No column is left to learn from.{causes}")
-    for item in left_out:
-        note(f"Left out column {item.name!r}: {item.reason}.")
-    return columns, [*(Skipped(name, "ignored") for name in ignore), *left_out]
+@dataclass
+class Schema:
+    columns: list[Column] = field(default_factory=list)
+    left_out: list[Skipped] = field(default_factory=list)
+    checks: list[Check] = field(default_factory=list)
+    stated_missing: dict[str, list[float]] = field(default_factory=dict)
+
+    def announce(self) -> None:
+        if not self.columns:
+            causes = "".join(f" {item.name!r}: {item.reason}." for item in self.left_out[:10])
+            raise ValueError(f"No column is left to learn from.{causes}")
+        checked = {check.name for check in self.checks}
+        for item in self.left_out:
+            if item.reason != "ignored":
+                note(
+                    f"Left out column {item.name!r}: {item.reason}."
+                    + " It gets a plain check." * (item.name in checked)
+                )
 
 
-def _infer(table: pl.DataFrame, cells: CellReader, keep: Sequence[str]) -> tuple[list[Column], list[Skipped]]:
-    kinds = {series.name: _kind(series, cells) for series in table}
+def infer(
+    table: pl.DataFrame,
+    options: TableOptions,
+    cells: CellReader,
+    rate: float,
+    sensors: bool = False,
+    checks: bool = True,
+) -> Schema:
+    """From training rows in their order. `sensors` are numbers only, however they are written."""
+
+    def by_column(pairs: Sequence[Sequence[str]]) -> dict[str, Any]:
+        found = select(table, [name for name, *_ in pairs])
+        return {found[name].name: rest for name, *rest in pairs}
+
+    ignore, keep = (by_column([[name] for name in names]) for names in (options.ignore, options.keep))
+    stated, missing = {name: kind for name, (kind,) in by_column(options.kinds).items()}, by_column(options.missing)
+    kinds = {s.name: stated.get(s.name) or _kind(s, cells, sensors) for s in table if s.name not in ignore}
     cells.learn_decimal([table[name] for name, kind in kinds.items() if kind == NUMBER])
-    columns, left_out = [], []
-    dates: dict[str, np.ndarray] = {}
-    for series in table:
-        name, kind, reason = series.name, kinds[series.name], None
-        if kind and name not in keep and not _has_values(series, cells):
-            left_out.append(Skipped(name, "it is empty"))
-            continue
-        if kind == NUMBER and name not in keep and _are_day_numbers(name, cells.numbers(series)):
+    schema, dates = Schema(left_out=[Skipped(name, "ignored") for name in ignore]), dict[str, np.ndarray]()
+    for name, kind in kinds.items():
+        series, kept, column, check = table[name], name in keep or name in stated, None, None
+        if kind == NUMBER and not kept and _are_day_numbers(name, cells.numbers(series)):
             kind = DATE
-        if kind == NUMBER:
-            values = cells.numbers(series)
-            column, reason = (Column(name, NUMBER, bool(np.isnan(values).any())), _is_counter(name, values))
-        elif kind == DATE:
-            moments = cells.seconds(series)
-            column = _date_column(name, moments, dates)
-            dates[name] = moments
-        elif kind == CATEGORY:
+        if kind is None:
+            reason: str | None = f"its type, {series.dtype}, is not supported"
+        elif not kept and not _has_values(series, cells):
+            reason = "it is empty"
+        elif kind == NUMBER:
+            column, numbers = _number_column(series, cells, missing.get(name))
+            schema.stated_missing |= {name: numbers} if name in missing else {}
+            values = column.numbers(series, cells)
+            reason = None if kept else _is_counter(name, values)
+            check = number_check(name, values) if reason else None
+        elif kind in (DATE, "time"):
+            dotted = kind == "time" or is_dotted_clock(cells.text(series.drop_nulls().head(1000)))
+            dates[name], local = cells.moments(series, dotted)
+            column, reason = _date_column(name, local, dates), None
+        else:
             column, reason = _category_column(series, cells)
+            reason = {"text": FREE_TEXT, "identifier": IDENTIFIER}.get(kind, None if kept else reason)
+        reason = reason or ("it is not a number" if sensors and kind != NUMBER else None)
+        if column and not reason:
+            schema.columns.append(column)
         else:
-            left_out.append(Skipped(name, f"its type, {series.dtype}, is not supported"))
-            continue
-        if reason and name not in keep:
-            left_out.append(Skipped(name, reason))
-        else:
-            columns.append(column)
-    needed = {column.since for column in columns}
-    idle = [column for column in columns if not column.levels and column.name not in needed]
-    left_out += [Skipped(column.name, "its dates span too short a time to show a pattern") for column in idle]
-    return [column for column in columns if column not in idle], left_out
+            schema.left_out.append(Skipped(name, str(reason)))
+            if checks and kind and name not in dates:
+                free = reason == FREE_TEXT
+                schema.checks.append(check or text_check(series, cells, free, OUTRIGHT_SHARE * rate / len(kinds)))
+    needed = {column.since for column in schema.columns}
+    for column in [column for column in schema.columns if not column.levels and column.name not in needed]:
+        schema.columns.remove(column)
+        schema.left_out.append(Skipped(column.name, "its dates span too short a time to show a pattern"))
+    used = {column.name: bool(column.levels) for column in schema.columns}
+    for name, instants in dates.items():
+        if np.isfinite(instants).any() and not _is_undated(instants):
+            schema.checks.append(date_check(name, instants, used.get(name, False)))
+    return schema
 
 
-def with_counts(column: Column, training: pl.Series, cells: CellReader) -> Column:
-    """Categories counted on the training rows alone, so that held-out rows stay as new ones are."""
-    if column.kind != CATEGORY:
-        return column
-    counts = np.bincount(column.codes(training, cells) + 1, minlength=len(column.categories) + 1)[1:]
-    order = np.argsort(-counts, kind="stable")
-    return replace(
-        column,
-        categories=tuple(column.categories[i] for i in order),
-        counts=tuple(counts[order].tolist()),
-        keys=tuple(column.keys[i] for i in order),
-        indicators=min(MAX_INDICATORS, int((counts > 1).sum())),
-    )
-
-
-def _kind(series: pl.Series, cells: CellReader) -> Kind | None:
+def _kind(series: pl.Series, cells: CellReader, sensors: bool) -> str | None:
     if series.dtype in (pl.Categorical, pl.Enum):
         return CATEGORY
     if series.dtype in (pl.Date, pl.Datetime):
         return DATE
-    if series.dtype.is_float() or series.dtype.is_decimal() or series.dtype in (pl.Duration, pl.Null):
+    if series.dtype.is_float() or series.dtype in (pl.Duration, pl.Null):
         return NUMBER
     if series.dtype.is_nested() or series.dtype in (pl.Binary, pl.Object):
         return None
@@ -103,8 +119,31 @@ def _kind(series: pl.Series, cells: CellReader) -> Kind | None:
         return CATEGORY
     if looks_like_dates(written):
         return DATE
-    shares = (np.isfinite(cells.numbers(written, mark)).mean() for mark in ".,")
-    return NUMBER if any(share >= MOSTLY for share in shares) else CATEGORY
+    bare = written.str.replace(BOUND, "")
+    numeric = max((np.isfinite(cells.numbers(bare, mark)) for mark in ".,"), key=np.sum)
+    # However often a word such as "pending" comes, it is one value among many numbers.
+    words, numbers = (written.filter(rows).n_unique() for rows in (~numeric, numeric))
+    if numeric.mean() < MOSTLY and numbers < max(20, words * MOSTLY / (1 - MOSTLY)):
+        return CATEGORY
+    if sensors or not written.filter(numeric).str.contains(r"^\d+$").all():
+        return NUMBER
+    # A quantity has no leading zeros, and none is so large that a float would drop its last digits.
+    values = cells.numbers(written.filter(numeric))
+    huge = values.max() > 2**53 and _is_counter(series.name, values) != TIMESTAMP
+    padded = written.str.contains(r"^0\d").any() and name_key(series.name) not in CALENDAR
+    return CATEGORY if huge or padded else NUMBER
+
+
+def _number_column(series: pl.Series, cells: CellReader, stated: Sequence[str] | None) -> tuple[Column, list[float]]:
+    """With the words that it has repeatedly; and the numbers among the `stated` stand-ins."""
+    words = cells.text(series.filter(np.isinf(cells.numbers(series)))).drop_nulls()
+    bounded = words.str.contains(BOUND).to_numpy() & np.isfinite(cells.numbers(words.str.replace(BOUND, "")))
+    repeated = words.filter(~bounded & words.is_duplicated().to_numpy()).unique().sort()
+    given = cells.text(pl.Series(stated or [], dtype=pl.String)).drop_nulls()
+    numbers = cells.numbers(given, ".")
+    missing = repeated if stated is None else given.filter(np.isinf(numbers))
+    column = Column(series.name, NUMBER, missing_words=tuple(missing), censored=bool(bounded.any()))
+    return column, numbers[np.isfinite(numbers)].tolist()
 
 
 def _has_values(series: pl.Series, cells: CellReader) -> bool:
@@ -127,13 +166,13 @@ def _is_counter(name: str, values: np.ndarray) -> str | None:
     values = values[np.isfinite(values)]
     distinct = len(np.unique(values))
     whole = bool(distinct) and bool((values == np.floor(values)).all())
-    if whole and name_key(name) in _CALENDAR:
+    if whole and name_key(name) in ("year", *CALENDAR):
         return "it counts time, so new rows have new values"
     if distinct < 10:
         return None
     unique, steps = distinct >= 0.95 * len(values), np.diff(values)
     if whole and _IDENTIFIER.search(name) and distinct > min(20, 0.9 * len(values)):
-        return "it is an identifier"
+        return IDENTIFIER
     # A table sorted by a real measurement is ordered too, but does not rise at an even pace.
     ordered = max((steps >= 0).mean(), (steps <= 0).mean()) > 0.99
     even = ordered and abs(np.corrcoef(values, np.arange(len(values)))[0, 1]) > 0.995
@@ -141,7 +180,7 @@ def _is_counter(name: str, values: np.ndarray) -> str | None:
         return "it is a serial number"
     epoch = any(6e8 * unit < values.min() and values.max() < 4e9 * unit for unit in (1, 1e3, 1e6, 1e9))
     timed = re.search(r"time|date|epoch|stamp|_at$|^ts$|^t$", name.casefold())
-    return "it is a timestamp" if (epoch and (timed or even)) or (timed and even) else None
+    return TIMESTAMP if (epoch and (timed or even)) or (timed and even) else None
 
 
 def _category_column(series: pl.Series, cells: CellReader) -> tuple[Column, str | None]:
@@ -150,33 +189,38 @@ def _category_column(series: pl.Series, cells: CellReader) -> tuple[Column, str 
     groups = (
         frame.group_by("key").agg(pl.col("written").first(), pl.len()).sort(["len", "key"], descending=[True, False])
     )
-    kept = groups.head(MAX_CATEGORIES).sort("key")
-    names = tuple(shown if key else "" for key, shown in kept.select("key", "written").rows())
-    column = Column(series.name, CATEGORY, False, names, tuple(kept["len"]), tuple(kept["key"]))
+    keys, spelt, counts = groups.head(MAX_CATEGORIES)
+    names = tuple(shown if key else "" for key, shown in zip(keys, spelt, strict=True))
+    indicators = min(MAX_INDICATORS, int((counts > 1).sum()))
+    column = Column(series.name, CATEGORY, "never", names, tuple(counts), tuple(keys), indicators)
     present = groups.filter(pl.col("key") != "")
     rows, distinct = int(present["len"].sum()), len(present)
     if distinct < 5:
         return column, None
     words = float(np.mean(present["key"].str.count_matches(r"\S+").to_numpy()))
     if words >= 4 and distinct > 0.15 * rows:
-        return column, "it is free text"
+        return column, FREE_TEXT
     named = _IDENTIFIER.search(series.name) and distinct > max(20, 0.1 * rows)
     unique = distinct > max(0.5 * rows, min(20, 0.9 * rows))
-    return column, "it is an identifier" if named or unique else None
+    return column, IDENTIFIER if named or unique else None
 
 
-def _date_column(name: str, moments: np.ndarray, earlier: dict[str, np.ndarray]) -> Column:
+def _is_undated(moments: np.ndarray) -> bool:
     known = moments[np.isfinite(moments)]
+    return bool(len(known) and known.min() >= 0 and known.max() <= DAY)
+
+
+def _date_column(name: str, local: np.ndarray, instants: dict[str, np.ndarray]) -> Column:
+    """`instants` has this column, and the date columns before it."""
+    known, undated = local[np.isfinite(local)], _is_undated(local)
     span = float(np.ptp(known)) if len(known) else 0
     # A cycle must have come round twice before any point of it can be called unusual.
-    undated = bool(len(known)) and known.min() >= 0 and known.max() < DAY
-    parts = ["time"] * ((undated or span >= 2 * DAY) and len(np.unique(known % DAY)) > 2)
-    parts += ["weekday"] * (span >= 14 * DAY and len(np.unique(known // DAY)) >= 10)
-    missing = bool(np.isnan(moments).any())
-    for other, start in reversed(earlier.items()):
+    parts = ("time",) * ((undated or span >= 2 * DAY) and len(np.unique(known % DAY)) > 2)
+    parts += ("weekday",) * (span >= 14 * DAY and len(np.unique(known // DAY)) >= 10)
+    for other in reversed(list(instants)[:-1]):
         with np.errstate(invalid="ignore"):
-            gaps = np.abs(moments - start)
+            gaps = np.abs(instants[name] - instants[other])
         # A trip's length recurs; an account's age grows with the calendar.
         if np.isfinite(gaps).any() and np.quantile(gaps[np.isfinite(gaps)], 0.9) < span / 10:
-            return Column(name, DATE, bool(np.isnan(gaps).any()), parts=(*parts, "gap"), since=other)
-    return Column(name, DATE, missing, parts=tuple(parts))
+            return Column(name, DATE, parts=(*parts, "gap"), since=other, time_of_day=undated)
+    return Column(name, DATE, parts=parts, time_of_day=undated)

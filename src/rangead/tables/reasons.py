@@ -31,7 +31,7 @@ class Wording:
         if column.kind == CATEGORY:
             return Reason(column.name, None if cell in ("", None) else cell, self._category(int(value)))
         if np.isnan(value):
-            usual = "rarely missing in rows like this" if column.may_be_missing else "never missing in the normal rows"
+            usual = "rarely missing in rows like this" if column.gaps != "never" else "never missing in the normal rows"
             return Reason(column.name, None, usual)
         if np.isinf(value):
             return Reason(column.name, cell, f"not a {'date' if column.kind == DATE else 'finite number'}")

@@ -16,6 +16,8 @@ from rangead.tables.columns import Column
 NUMBER, IS_MISSING, EQUALS, UNCHANGED = 0, 1, 2, 3
 # Values within this many robust deviations stay linear; past it they grow as a logarithm.
 LINEAR_REACH = 3.0
+# What a gap becomes, in deviations. A few rare ones then pass, and a row that is all gaps does not.
+FILLS = {"never": np.nan, "rare": 2.0, "usual": 0.0}
 MAX_INPUTS = 20_000  # far above real tables, and still a fit of minutes
 
 
@@ -31,8 +33,8 @@ def squash(xp: Any, value: Any, linear_reach: float) -> Any:
 class Scaling:
     """Input j is `(f(raw[source[j]]) - mean[j]) * gain[j]`, where f depends on `kind[j]`.
 
-    For a number f is `squash((x - centre) * slope)`, and a missing one becomes `fill`: 0, or
-    NaN (an alarm) where the normal data had none. EQUALS compares with `centre`.
+    For a number f is `squash((x - centre) * slope)`, and a missing one becomes `fill`,
+    of which NaN is an alarm. EQUALS compares with `centre`.
     """
 
     source: np.ndarray
@@ -73,12 +75,12 @@ def unchanged(size: int) -> Scaling:
 
 def learn_scaling(raw: np.ndarray, columns: Sequence[Column]) -> Scaling:
     inputs: list[tuple[int, int, float, float, float]] = []
-    levels = [(count, column.may_be_missing) for column in columns for count in column.levels]
+    levels = [(count, column.gaps) for column in columns for count in column.levels]
     for source, (count, gaps) in enumerate(levels):
         inputs += [(source, EQUALS, code, 1, 0) for code in range(count)]
         if count < 0:
-            inputs.append((source, NUMBER, *_robust(raw[:, source]), 0 if gaps else np.nan))
-            inputs += [(source, IS_MISSING, 0, 1, 0)] * gaps
+            inputs.append((source, NUMBER, *_robust(raw[:, source]), FILLS[gaps]))
+            inputs += [(source, IS_MISSING, 0, 1, 0)] * (gaps == "usual")
     if len(inputs) > MAX_INPUTS:
         raise ValueError(f"These columns make {len(inputs):,} inputs; the limit is {MAX_INPUTS:,}. Ignore some.")
     source_of, kind, centre, slope, fill = np.array(inputs).T

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,12 @@ import polars as pl
 
 from rangead.detector import Features, Skipped, Tap
 from rangead.explanations import Reason, Usual
-from rangead.files import CellReader, Spelling, TableFile, is_frame, select, to_frame
+from rangead.files import CellReader, Spelling, TableFile, is_frame, name_key, select, to_frame
 from rangead.format.schema import stored
 from rangead.source import Source
 from rangead.support import cluster
-from rangead.tables.columns import NUMBER, Column, raw_values
+from rangead.tables.checks import Check
+from rangead.tables.columns import NUMBER, Column, blanked, raw_values, stand_ins_of
 from rangead.tables.network import Network
 from rangead.tables.reasons import Wording
 from rangead.tables.scaling import Scaling
@@ -33,13 +35,14 @@ class Rows:
     table: pl.DataFrame | None = None
     at: np.ndarray | None = None
     lengths: np.ndarray | None = None
+    failed: np.ndarray | None = None  # `[row, check]`
 
     def __len__(self) -> int:
         return len(self.raw)
 
     def __getitem__(self, rows: Any) -> "Rows":
-        at, lengths = (part if part is None else part[rows] for part in (self.at, self.lengths))
-        return Rows(self.raw[rows], self.table, at, lengths)
+        parts = (part if part is None else part[rows] for part in (self.at, self.lengths, self.failed))
+        return Rows(self.raw[rows], self.table, *parts)
 
     @property
     def cells(self) -> pl.DataFrame:
@@ -55,6 +58,7 @@ class NetworkSource(Source[Rows]):
 
     columns: tuple[Column, ...]
     left_out: tuple[Skipped, ...]
+    checks: tuple[Check, ...]
     spelling: Spelling
     options: TableOptions
     scaling: Scaling
@@ -94,6 +98,8 @@ class NetworkSource(Source[Rows]):
 
     def features(self, batch: Rows) -> Features:
         values, outputs = self.network.run(self.scaling.apply(batch.raw))
+        if batch.failed is not None:
+            values[batch.failed.any(axis=1)] = np.nan
         return Features(values, None, batch.lengths, outputs)
 
     def column_values(self, batch: Rows) -> np.ndarray:
@@ -111,7 +117,26 @@ class NetworkSource(Source[Rows]):
             cells = written[name][rows].to_list() if written else [raw[0] for raw in values]
             for row, rank, raw, cell in zip(rows.tolist(), ranks.tolist(), values, cells, strict=True):
                 reasons[row][rank] = wording.reason(raw, cell)
+        failed = np.zeros((0, 0)) if batch.failed is None else batch.failed
+        for row in np.flatnonzero(failed.any(axis=1)).tolist():
+            # The other columns keep the blame only for what is unreadable.
+            reasons[row] = reasons[row][: int(np.isinf(batch.raw[row]).any())]
+            for check in compress(self.checks, failed[row]):
+                cell = select(batch[[row]].cells, [check.name])[check.name]
+                missing = not CellReader(self.spelling).text(cell).count()
+                reasons[row].insert(0, Reason(check.name, None if missing else cell[0], check.usual(missing)))
         return reasons
+
+    def failures(self, table: pl.DataFrame, cells: CellReader) -> np.ndarray | None:
+        """`[row, check]`. A column that only gets a check need not be there."""
+        if not self.checks:
+            return None
+        keys, failed = set(map(name_key, table.columns)), np.zeros((len(table), len(self.checks)), bool)
+        present = select(table, [check.name for check in self.checks if name_key(check.name) in keys])
+        for index, check in enumerate(self.checks):
+            if check.name in present and not check.growth:
+                failed[:, index] = check.failures(present[check.name], cells)
+        return failed
 
     def written(self, batch: Rows) -> dict[str, pl.Series]:
         """The cells of each explained column, where the user wrote such."""
@@ -120,6 +145,13 @@ class NetworkSource(Source[Rows]):
     def verdict_extras(self, outputs: np.ndarray) -> dict[str, np.ndarray]:
         """Further columns for a scored table, from the network's outputs."""
         return {}
+
+    @property
+    def stated(self) -> dict[str, Any]:
+        """What the user said of the columns and their spelling."""
+        return self.options.columns | {
+            name: getattr(self.spelling, name) for name in ("decimal", "day_first", "timezone")
+        }
 
     def left_out_lines(self) -> list[str]:
         return [f"Left out {item.name!r}: {item.reason}" for item in self.left_out]
@@ -139,17 +171,22 @@ class TableSource(NetworkSource):
         """Whether an array's values are raw values as they stand."""
         return not self.left_out and all(column.kind == NUMBER for column in self.columns)
 
+    @cached_property
+    def stand_ins(self) -> list[np.ndarray]:
+        return stand_ins_of(self.columns)
+
     def batches(self, data: Any, action: str) -> Iterator[Rows]:
         if isinstance(data, Rows):
             yield data
         elif isinstance(data, np.ndarray) and self.is_numeric:
-            yield Rows(data)
+            yield Rows(blanked(np, data, self.stand_ins))
         else:
             if isinstance(data, np.ndarray):
                 data = pl.DataFrame(data, schema=self.header, orient="row")
             cells = CellReader(self.spelling)
-            for table in tables_of(data, cells, [column.name for column in self.columns], action):
-                yield Rows(raw_values(self.columns, table, cells), table, np.arange(len(table)))
+            for table in tables_of(data, cells, self.header, action):
+                raw = blanked(np, raw_values(self.columns, table, cells), self.stand_ins)
+                yield Rows(raw, table, np.arange(len(table)), None, self.failures(table, cells))
 
     def written(self, batch: Rows) -> dict[str, pl.Series]:
         return {} if batch.table is None else select(batch.cells, [column.name for column in self.explained])
@@ -175,5 +212,5 @@ def tables_of(data: Any, cells: CellReader, expected: Sequence[str], action: str
     if isinstance(data, TableFile):
         return data.batches(cells, expected, action)
     if cluster.is_dataset(data):
-        return map(pl.DataFrame, data.iter_batches(batch_format="pyarrow", batch_size=CLUSTER_ROWS))
+        return map(to_frame, data.iter_batches(batch_format="pyarrow", batch_size=CLUSTER_ROWS))
     return [to_frame(data) if is_frame(data) else data]

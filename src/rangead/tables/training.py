@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -14,6 +14,9 @@ from rangead.format.schema import stored
 from rangead.tables.network import INPUTS, Layer, Network
 
 Task = Literal["auto", "classification", "regression"]
+StatedKind = Literal["number", "category", "date", "time", "identifier", "text"]
+Kinds = Mapping[str, StatedKind] | None
+Missing = Mapping[str, Sequence[float | str] | float | str] | None
 # Small and briefly trained: a wider or longer-trained network detects no better.
 HIDDEN, LEARNING_RATE = (128, 64), 0.003
 BATCH_ROWS, FEWEST_STEPS, MOST_STEPS = 128, 600, 3000
@@ -32,13 +35,42 @@ class TableOptions:
     learning_rate: float = LEARNING_RATE
     ignore: tuple[str, ...] = ()
     keep: tuple[str, ...] = ()
+    kinds: tuple[tuple[str, ...], ...] = ()  # each is a column, then its kind
+    missing: tuple[tuple[str, ...], ...] = ()  # each is a column, then its stand-ins
 
     def __post_init__(self) -> None:
         check_choice("task", self.task, Task)
+        for _, kind in self.kinds:
+            check_choice("A column's kind", kind, StatedKind)
 
+    @classmethod
+    def of(
+        cls, ignore: Sequence[str], keep: Sequence[str], kinds: Kinds, missing: Missing, *network: Any
+    ) -> "TableOptions":
+        """From the forms in which users give them. `network` are the other fields, in order."""
 
-def as_names(names: Sequence[str]) -> tuple[str, ...]:
-    return (names,) if isinstance(names, str) else tuple(names)
+        def several(values: Any) -> tuple[str, ...]:
+            return tuple(map(str, [values] if isinstance(values, str | int | float) else values))
+
+        stand_ins = tuple((name, *several(values)) for name, values in (missing or {}).items())
+        return replace(
+            cls(*network),
+            ignore=several(ignore),
+            keep=several(keep),
+            kinds=tuple((kinds or {}).items()),
+            missing=stand_ins,
+        )
+
+    @property
+    def columns(self) -> dict[str, Any]:
+        """The options about columns, as users give them."""
+        missing = {name: list(values) for name, *values in self.missing}
+        return dict(
+            ignore=self.ignore,
+            keep=self.keep,
+            kinds={pair[0]: pair[1] for pair in self.kinds} or None,
+            missing=missing or None,
+        )
 
 
 @stored("target")

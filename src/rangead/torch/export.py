@@ -70,7 +70,7 @@ def export_onnx(source: TorchSource, detector: Detector, path: PathLike, example
     for part in (graph, *graph.node, *graph.value_info, *graph.input, *graph.output):
         part.ClearField("metadata_props")
     xp, mask_inputs = Builder(model), [input_names.get(mask.path) for mask in source.plan.masks]
-    add_verdict(xp, detector, pooled_features(xp, taps, mask_inputs))
+    add_verdict(xp, detector, *pooled_features(xp, taps, mask_inputs))
     write_model(model, path)
 
 

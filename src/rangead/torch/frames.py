@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from rangead.detector import Layout
-from rangead.models.plan import EVERY_CALL, ModelTap
+from rangead.models.plan import EVERY_CALL, ModelTap, measured
 from rangead.torch.hooks import Frame, Hooks, argument_at, dense
 
 
@@ -26,6 +26,8 @@ class Wiring:
         ]
         self.masks = list(dict.fromkeys(tap.mask for tap in taps if tap.mask and tap.pooled))
         self.mask_numbers = [self.masks.index(tap.mask) if tap.mask in self.masks else -1 for tap in taps]
+        # An input's length is that of one tap for each of its sequences.
+        self.measured = {taps.index(tap) for tap in measured(taps)}
         self.entered = list(dict.fromkeys([*entered, *(mask.module for mask in self.masks)]))
         self.hooks = Hooks(*([model.get_submodule(name) for name in part] for part in (names, self.entered)))
 
@@ -37,6 +39,7 @@ class TapFrame(Frame):
         self.wiring, self.rows = wiring, rows
         self.calls = [0] * len(wiring.routes)
         self.steps: list[tuple[int, Tensor]] = []
+        self.extents: list[Any] = []  # a mask or a number of positions, for each measured tap
         # For each mask: its argument in this pass, and the real positions once they are needed.
         self.masks: dict[int, tuple[Tensor, Tensor | None]] = {}
 
@@ -44,12 +47,13 @@ class TapFrame(Frame):
         """`value` is in the layer's own layout; `mask` is `[input, position]`."""
         raise NotImplementedError
 
-    def enter(self, slot: int, arguments: dict[str, Any]) -> None:
+    def enter(self, slot: int, arguments: dict[str, Any]) -> bool:
         for number, mask in enumerate(self.wiring.masks):
             if mask.module == self.wiring.entered[slot]:
                 self.masks.pop(number, None)
                 if isinstance(given := argument_at(arguments, mask.path), Tensor | list):
                     self.masks[number] = torch.as_tensor(given), None
+        return False
 
     def real_positions(self, index: int, value: Tensor) -> Tensor | None:
         """None, so that every position is checked, unless this call has the tap's mask."""
@@ -91,6 +95,8 @@ class TapFrame(Frame):
                 continue
             if self.masks and mask is None:
                 mask = self.real_positions(index, value)
+            if index in self.wiring.measured:
+                self.extents.append(value.numel() // (self.rows * tap.channels) if mask is None else mask)
             self.take(index, tap, value, mask)
 
     def run(self, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -101,8 +107,16 @@ class TapFrame(Frame):
         for index in wiring.stepping if self.rows else ():
             tap = wiring.taps[index]
             steps = torch.stack([value for owner, value in self.steps if owner == index], dim=-1)
-            self.take(index, tap, steps, self.real_positions(index, steps))
+            mask = self.real_positions(index, steps)
+            self.extents += [steps.shape[-1] if mask is None else mask] * (index in wiring.measured)
+            self.take(index, tap, steps, mask)
         return output
+
+    def lengths(self, device: torch.device | str = "cpu") -> Tensor:
+        total = torch.zeros(self.rows, dtype=torch.float32, device=device)
+        for extent in self.extents:
+            total = total + (extent.sum(dim=1).to(device) if isinstance(extent, Tensor) else extent)
+        return total
 
     def _check_calls(self) -> None:
         for route, calls, expected in zip(self.wiring.routes, self.calls, self.wiring.calls, strict=True):
@@ -162,4 +176,6 @@ class TensorFrame(TapFrame):
             self.means[index] = mean
 
     def features(self) -> Tensor:
-        return torch.cat([part for part in self.peaks + self.means if part is not None], dim=1)
+        # A model may be spread over several devices.
+        parts = [part for part in self.peaks + self.means if part is not None]
+        return torch.cat([part.to(self.peaks[-1].device) for part in parts], dim=1)

@@ -20,7 +20,7 @@ class Frame:
         """Called after each call of the hooked module number `slot`."""
         raise NotImplementedError
 
-    def enter(self, slot: int, arguments: dict[str, Any]) -> bool | None:
+    def enter(self, slot: int, arguments: dict[str, Any]) -> bool:
         """Called before each call of the entered module number `slot`. It may change `arguments`, and then says so."""
         raise NotImplementedError
 

@@ -2,7 +2,9 @@
 
 import numpy as np
 import torch
-from torch import Tensor, float32, from_numpy, get_num_threads
+from torch import _C, Tensor, float32, from_numpy, get_num_threads
+from torch.compiler import is_compiling
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from rangead.detector import Packed, Report
 from rangead.kernels.check import check
@@ -14,6 +16,22 @@ from rangead.models.plan import ModelTap
 from rangead.torch.frames import TapFrame, Wiring, moved
 
 _KINDS: dict[torch.dtype, np.generic] = {float32: FLOAT32, torch.bfloat16: BFLOAT16}
+
+
+def is_transformed() -> bool:
+    """Whether torch is tracing, faking or transforming operations, and so must see ours too."""
+    return bool(
+        is_compiling()
+        or _C._is_tracing()
+        or _C._len_torch_dispatch_stack()
+        or _C._are_functorch_transforms_active()
+        or (_C._len_torch_function_stack() and get_proxy_mode())
+    )
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether a pass from this input leaves its activations in this process's memory."""
+    return tensor.is_cpu and type(tensor) is Tensor and not is_transformed()
 
 
 class PoolingFrame(TapFrame):
@@ -68,6 +86,8 @@ class CountingFrame(TapFrame):
 
 def _readable(value: Tensor) -> Tensor:
     """Plain, contiguous, of a known kind and in this process's memory, as a kernel assumes."""
-    if type(value) is Tensor and value.dtype in _KINDS and value.is_cpu and value.is_contiguous():
+    if _C._are_functorch_transforms_active():
+        raise RuntimeError("A watched layer ran inside the model's own vmap or grad. Name other layers in layers=.")
+    if type(value) is Tensor and value.dtype in _KINDS and value.is_cpu and value.is_contiguous() and value.data_ptr():
         return value
     return torch.empty(value.shape, dtype=float32, device="cpu").copy_(value.detach())

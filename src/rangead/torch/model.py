@@ -47,12 +47,25 @@ def precision(weight: Tensor) -> torch.dtype:
 
 def fingerprint(model: nn.Module) -> str:
     digest = hashlib.sha256()
-    for value in tree_leaves(dict(model.state_dict())):
+    for value in tree_leaves({name: _loaded(model, name, held) for name, held in model.state_dict().items()}):
         if isinstance(value, Tensor):
             dense = value.dequantize() if value.is_quantized else value.to_dense()
             digest.update(str(tuple(value.shape)).encode())
             digest.update(dense.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()
+
+
+def _loaded(model: nn.Module, name: str, value: Any) -> Any:
+    """Accelerate leaves an offloaded weight on the meta device, and its values with a module's hook."""
+    if not (isinstance(value, Tensor) and value.is_meta):
+        return value
+    parts = name.split(".")
+    for depth in reversed(range(len(parts))):
+        hook = getattr(model.get_submodule(".".join(parts[:depth])), "_hf_hook", None)
+        for found in getattr(hook, "hooks", [hook]):
+            if getattr(found, "weights_map", None) is not None:
+                return found.weights_map[".".join(parts[depth:])]
+    raise ValueError(f"The weight {name!r} is on the meta device, so it has no values. Load the model first.")
 
 
 def positional_names(module: nn.Module) -> list[str]:

@@ -4,16 +4,15 @@ from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses import FakeTensor
 
-from rangead.detector import Expression, Report
+from rangead.detector import Expression, Features, Report
 from rangead.fitting import Fitted
 from rangead.models.batch import first_array
 from rangead.models.guard import ModelGuard
 from rangead.support.atomic import PathLike
 from rangead.support.extras import require
 from rangead.torch.frames import TensorFrame
-from rangead.torch.kernel_frames import CountingFrame, PoolingFrame
+from rangead.torch.kernel_frames import CountingFrame, PoolingFrame, is_plain, is_transformed
 from rangead.torch.model import leading_weight
 from rangead.torch.source import TorchSource
 
@@ -31,11 +30,14 @@ class Monitor(ModelGuard[Tensor], nn.Module):
         source = self._source
         model = source.ready(args, kwargs)
         first = args[0] if args and type(args[0]) is Tensor else first_array((*args, *kwargs.values()))
-        if not first.is_cpu or torch.compiler.is_compiling() or type(first) is FakeTensor or torch._C._is_tracing():
+        if not is_plain(first):
             return self._forward_with_tensors(first, args, kwargs)
         rows, wiring, packed = first.shape[0], source.wiring, self._packed
         frame = CountingFrame(wiring, rows, packed) if self._counts else PoolingFrame(wiring, rows)
-        return frame.run(model, args, kwargs), frame.report(packed)
+        output = frame.run(model, args, kwargs)
+        if self._by_length and isinstance(frame, PoolingFrame):
+            return self._verdict(Features(frame.values, None, frame.lengths().numpy(), output))
+        return output, frame.report(packed)
 
     if TYPE_CHECKING:  # a Module's own types would accept any attribute, and lose the result's
         __call__ = forward
@@ -56,15 +58,16 @@ class Monitor(ModelGuard[Tensor], nn.Module):
         output = frame.run(self.model, args, kwargs)
         features = frame.features() if frame.rows else first.new_empty(0, wiring.layout.size).float()
         expression = self._expressions.get(features.device) or self._expression_on(features.device)
+        lengths = frame.lengths(features.device) if self._by_length else None
         if features.is_meta:
-            return output, expression.report(torch, features)
+            return output, expression.report(torch, features, lengths)
         with torch.autocast(features.device.type, enabled=False):
-            return output, expression.report(torch, features)
+            return output, expression.report(torch, features, lengths)
 
     def _expression_on(self, device: torch.device) -> Expression:
         with torch.inference_mode(False):
             expression = Expression(self.detector, lambda array: torch.tensor(array, device=device))
-        if type(expression.low) is Tensor:  # fake tensors belong to one trace
+        if type(expression.low) is Tensor and not is_transformed():  # others belong to one trace
             self._expressions[device] = expression
         return expression
 
@@ -78,6 +81,7 @@ class Monitor(ModelGuard[Tensor], nn.Module):
         self.training, self.model = False, self.source.model
         # A property would cost a small model's call a few percent.
         self._source, self._packed = self.source, fitted.detector.packed
+        self._by_length = fitted.detector.lengths is not None
         self._counts = self.source.has_columns and not fitted.detector.fused
         self._expressions: dict[torch.device, Expression] = {}
         self._expression_on(leading_weight(self.model).device)

@@ -88,7 +88,7 @@ class _ProbeFrame(Frame):
         self.inner_masks: Arrays = {}
         self.entered, self.last_input = frozenset([""]), object()
 
-    def enter(self, slot: int, arguments: dict[str, Any]) -> None:
+    def enter(self, slot: int, arguments: dict[str, Any]) -> bool:
         module, names = self.takers[slot]
         self.entered |= {module}
         for name in names if module else ():
@@ -98,6 +98,7 @@ class _ProbeFrame(Frame):
                 passed_on = any(module.startswith(f"{key[0]}.") and seen.size == values.size for key, seen in known)
                 if len(values) == len(PROBES[1]) and is_two_valued(values) and not passed_on:
                     self.inner_masks[module, (name,)] = values
+        return False
 
     def see(self, slot: int, args: tuple[Any, ...], output: Any) -> None:
         name = self.names[slot]

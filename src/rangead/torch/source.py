@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -18,7 +18,7 @@ from rangead.torch.batches import Feeder
 from rangead.torch.discovery import discover
 from rangead.torch.frames import TensorFrame, Wiring
 from rangead.torch.heat import HeatFrame
-from rangead.torch.kernel_frames import PoolingFrame
+from rangead.torch.kernel_frames import PoolingFrame, is_plain
 from rangead.torch.model import check_model, fingerprint, leading_weight, precision, to_numpy
 
 # The layers that behave otherwise in training mode.
@@ -28,7 +28,8 @@ _MODAL = nn.modules.batchnorm._NormBase | nn.modules.dropout._DropoutNd | nn.RNN
 class TorchSource(ModelSource):
     kind = "torch"
     threads = staticmethod(torch.get_num_threads)
-    open, fingerprint, discover = check_model, fingerprint, discover
+    open, fingerprint = check_model, fingerprint
+    discover: ClassVar[Any] = discover
     read = staticmethod(lambda model, data: Feeder(model, None).batches(data, ""))
     to_numpy = staticmethod(to_numpy)
 
@@ -76,9 +77,8 @@ class TorchSource(ModelSource):
         return self.feeder.bind(args, kwargs)
 
     def features(self, batch: Batch) -> Features:
-        frame = (PoolingFrame if batch.first.is_cpu else TensorFrame)(self.wiring, len(batch))
-        self._run(frame, batch)
-        return Features(frame.values if isinstance(frame, PoolingFrame) else to_numpy(frame.features()))
+        frame = (PoolingFrame if is_plain(batch.first) else TensorFrame)(self.wiring, len(batch))
+        return self._run(frame, batch)
 
     def column_features(self, batch: Batch, columns: np.ndarray) -> Features:
         return self.features(batch.map(lambda _, like: torch.from_numpy(columns).to(like)))
@@ -87,8 +87,7 @@ class TorchSource(ModelSource):
         if not any(tap.pooled for tap in self.taps):
             return super().explain(batch, detector)
         frame = HeatFrame(self.wiring, len(batch), detector)
-        self._run(frame, batch)
-        explanations = explain_features(detector, Features(to_numpy(frame.features())), self.threads)
+        explanations = explain_features(detector, self._run(frame, batch), self.threads)
         frame.add_to(explanations, batch.first)
         return explanations
 
@@ -107,10 +106,12 @@ class TorchSource(ModelSource):
         super().close()
         self.wiring.hooks.remove()
 
-    def _run(self, frame: PoolingFrame | TensorFrame, batch: Batch) -> None:
+    def _run(self, frame: PoolingFrame | TensorFrame, batch: Batch) -> Features:
         args, kwargs = batch.call
         with torch.no_grad():
             frame.run(self.ready(args, kwargs), args, kwargs)
+        values = frame.values if isinstance(frame, PoolingFrame) else to_numpy(frame.features())
+        return Features(values, lengths=frame.lengths().numpy() if frame.extents else None)
 
     def _named(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> set[str]:
         given = (*zip(self.feeder.positional, args, strict=False), *kwargs.items())

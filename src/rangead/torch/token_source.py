@@ -1,5 +1,6 @@
 """Reading a causal language model's activations token by token."""
 
+import re
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -49,13 +50,14 @@ class TokenFrame(Frame):
     def features(self, kept: np.ndarray, output: Any, unread: int = 0) -> Features:
         """A row for each true entry of `kept[sequence, token]`. The model never got its last `unread`."""
         read = kept.shape[1] - unread
-        if set(self.lengths) != {read} or len(self.parts[0][0]) != len(kept):
+        # To spare a GPU a wait, generate() may find out one pass late that it should have stopped.
+        if set(self.lengths) not in ({read}, {read + unread}) or len(self.parts[0][0]) != len(kept):
             raise RuntimeError(
                 f"The watched layers read {sorted(set(self.lengths))} tokens of {read}, so scores cannot "
                 "be matched to tokens. Compiled, speculative and guided decoding are not supported."
             )
         values = torch.cat([torch.cat(parts, dim=1) for parts in self.parts], dim=2)
-        return Features(to_numpy(values.float())[kept[:, :read]], kept, kept.sum(axis=1), output)
+        return Features(to_numpy(values[:, :read].float())[kept[:, :read]], kept, kept.sum(axis=1), output)
 
 
 class TokenSource(TorchSource):
@@ -115,7 +117,8 @@ class TokenSource(TorchSource):
 def _check_inputs(inputs: dict[str, Any]) -> None:
     if not isinstance(inputs.get("input_ids"), Tensor) or inputs["input_ids"].ndim != 2:
         raise ValueError("Token scores need input_ids of shape [sequence, token].")
-    if inputs.get("past_key_values") is not None:
+    held = (name for name, value in inputs.items() if not isinstance(value, bool | int | str | dict | None))
+    if any(re.search("cache(?!_(position|config))|^past|^mems$", name) for name in held):
         raise ValueError("Tokens in a cache of your own were not seen. Pass the whole text, or use monitor.generate.")
 
 

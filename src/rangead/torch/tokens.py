@@ -15,6 +15,20 @@ from rangead.torch.token_source import TokenFrame, TokenSource
 UNSUPPORTED = dict(num_beams=1, assistant_model=None, prompt_lookup_num_tokens=None, penalty_alpha=0, guidance_scale=1)
 
 
+class _Recorded:
+    """A stopping criterion that notes its verdicts, since the padding after a stop may look like tokens."""
+
+    def __init__(self, criterion: Any, stops: list[tuple[int, Any]]) -> None:
+        self.criterion, self.stops = criterion, stops
+
+    def __call__(self, input_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
+        self.stops.append((input_ids.shape[1], self.criterion(input_ids, *args, **kwargs)))
+        return self.stops[-1][1]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.criterion, name)
+
+
 class TokenMonitor(ModelGuard[Tensor]):
     """What `rangead.fit_tokens` returns. Call it as you would the model, or call its `generate`."""
 
@@ -48,13 +62,24 @@ class TokenMonitor(ModelGuard[Tensor]):
                     f"Token scores do not support {name}. Generate first, then score the result with monitor(...)."
                 )
         prompt = prompt.repeat(option("num_return_sequences") or 1, axis=0)
+        criteria = list(options.pop("stopping_criteria", None) or ())
+        if strings := option("stop_strings"):
+            from transformers import StopStringCriteria
+
+            criteria.append(StopStringCriteria(options["tokenizer"], strings))
+        stops: list[tuple[int, Any]] = []
+        options |= {"stopping_criteria": [_Recorded(criterion, stops) for criterion in criteria]} if criteria else {}
+        # The hooks keep each pass, so compiled steps would be compiled again for every token.
+        options |= {"disable_compile": True} if option("cache_implementation") else {}
         frame = TokenFrame(source.wiring, len(prompt))
         output = source.wiring.hooks.run(frame, model.generate, (input_ids,), options | {"attention_mask": mask})
-        new = getattr(output, "sequences", output)[:, prompt.shape[1] :].cpu().numpy()
-        ends = option("eos_token_id")
-        ended = np.isin(new, [] if ends is None else ends)
-        kept = np.hstack([prompt, ended.cumsum(axis=1) - ended == 0])
-        kept[:, -1] = False
+        texts, ends = getattr(output, "sequences", output).cpu().numpy(), option("eos_token_id")
+        last = np.isin(texts, [] if ends is None else ends)
+        for length, stopped in stops:
+            last[:, length - 1 : length] |= torch.as_tensor(stopped).cpu().numpy().reshape(-1, 1)
+        # On its own a text's last token is never read, so it is not scored in a batch either.
+        last[:, -1] = True
+        kept = np.hstack([prompt, last[:, prompt.shape[1] :].cumsum(axis=1) == 0])
         return self._verdict(frame.features(kept, output, unread=1))
 
     def _as_arrays(self, report: Report[Any]) -> Report[Tensor]:

@@ -1,0 +1,63 @@
+"""Learning what an input's length does to a normal score, so that the rate holds at every length."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from rangead.detector import Lengths
+from rangead.methods import CEILING
+
+ENOUGH = 30  # scores, for a mean and a spread
+MOST_STEPS = 64  # in the table of a smooth curve
+# The lengths are cut into up to so many bands, each with a cut of its own from so many expected alarms.
+MOST_BANDS, ALARMS_PER_BAND = 5, 1
+
+
+def lengths_of_inputs(scores: np.ndarray, lengths: np.ndarray) -> Lengths | None:
+    """Smooth curves in the length's logarithm. They have too few terms to learn any single score."""
+    steps = np.unique(np.quantile(lengths, np.linspace(0, 1, MOST_STEPS), method="nearest")).astype(np.float64)
+    if len(steps) < 2 or len(scores) < ENOUGH:
+        return None
+    logs, degree = np.log(lengths.astype(np.float64)), min(len(steps) - 1, len(scores) // ENOUGH, 3)
+    middle = np.polynomial.Polynomial.fit(logs, scores, degree)
+    misses = np.abs(scores - middle(logs)) + 1e-6
+    spread = np.polynomial.Polynomial.fit(logs, misses / misses.mean(), min(degree, 2))(np.log(steps)).clip(0.3, None)
+    # A score of the usual length stays about as it is.
+    offset = middle(np.log(steps)) - scores.mean() * spread
+    return Lengths(np.sqrt(steps[:-1] * steps[1:]).astype(np.float32), offset, spread, None, CEILING)
+
+
+def lengths_of_prefixes(sequences: Sequence[np.ndarray]) -> Lengths:
+    """In a causal model every prefix is a sequence too, so each one informs all shorter lengths."""
+    ends = np.concatenate([np.arange(len(scores)) for scores in sequences])
+    means = np.concatenate([scores.cumsum(dtype=np.float64) for scores in sequences]) / (ends + 1)
+    counts = np.bincount(ends)
+    mean, known = np.bincount(ends, means) / counts, counts >= min(ENOUGH, counts[0])
+    spread = np.sqrt(np.bincount(ends, (means - mean[ends]) ** 2) / counts)[known]
+    edges = np.arange(1, len(spread), dtype=np.float32)
+    return Lengths(edges, mean[known], np.maximum(spread, 0.1 * np.median(spread)) + 0.01, None, CEILING)
+
+
+def levelled(
+    table: Lengths,
+    scores: np.ndarray,
+    lengths: np.ndarray,
+    rate: float,
+    cut_of: Callable[[np.ndarray], float],
+    needed: int,
+) -> tuple[Lengths, float | None]:
+    """Shifted so that bands of lengths have their own cuts at one score, and that score if there are bands.
+
+    A mean and a spread leave the tails unequal, and the tail alone sets the rate.
+    """
+    fewest, entries = max(needed, ALARMS_PER_BAND / rate - 1), np.searchsorted(table.edges, lengths)
+    for count in range(MOST_BANDS, 1, -1):
+        ends = np.unique(np.quantile(entries, np.arange(1, count) / count, method="lower"))
+        bands = np.searchsorted(ends, entries)
+        if np.bincount(bands, minlength=len(ends) + 1).min() >= fewest:
+            standard = table.standardise(scores, lengths)
+            cuts = np.array([cut_of(standard[bands == band]) for band in range(len(ends) + 1)])
+            shifts = (cuts - cuts.mean())[np.searchsorted(ends, np.arange(len(table.offset)))]
+            return replace(table, offset=table.offset + shifts * table.spread), float(cuts.mean())
+    return table, None
