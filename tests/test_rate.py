@@ -137,7 +137,7 @@ def test_each_fifth_of_text_lengths(rows):
 def test_each_size_of_image():
     model, sizes, rates = cnn(), (3, 5, 8, 12, 16), []
     for seed in range(FITS):
-        with rangead.fit(model, [torch.randn(600, 3, size, size) for size in sizes], seed=seed) as monitor:
+        with rangead.fit(model, [torch.randn(1000, 3, size, size) for size in sizes], seed=seed) as monitor:
             rates.append([monitor.score(torch.randn(1000, 3, size, size)).is_anomaly.float().mean() for size in sizes])
     assert_holds(rates)
 
@@ -146,7 +146,7 @@ def test_copies_are_found_whatever_their_padding():
     batch = sentences(500)
     batch["ids"][:, 0] = torch.arange(500)
     padded = {name: nn.functional.pad(values, (0, 9)) for name, values in batch.items()}
-    assert "ranges from 401 rows" in str(rangead.fit(Bag(), [batch, padded]))
+    assert "ranges from 301 rows" in str(rangead.fit(Bag(), [batch, padded]))
 
 
 def test_every_path_allows_for_length_alike(tmp_path):

@@ -171,3 +171,15 @@ def test_a_rising_sensor_must_stay_near_its_trend(random):
         assert guard.report(wrong).is_anomaly.all() and guard.explain(wrong[:1])[0].columns
         guard.reset()
         assert guard.update(wrong.row(0, named=True)).is_anomaly[0]
+
+
+def test_a_column_of_many_values_blinds_no_other(random):
+    def sales(rows):
+        names = [f"c{number}" for number in random.integers(1000, size=rows)]
+        return pl.DataFrame(
+            {"client": names, "pay": random.choice(["card", "cash"], rows), "a": random.normal(size=rows)}
+        )
+
+    guard, new = RangeAD(random_state=0).fit(sales(3000)), sales(200).with_columns(pay=pl.lit("crad"))
+    assert guard.report(new).is_anomaly.all()
+    assert {found.columns[0].column for found in guard.explain(new)} == {"pay"}

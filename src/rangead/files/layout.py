@@ -58,7 +58,8 @@ def find_layout(records: Sequence[Record], expected: Sequence[str], headed: bool
         return Layout(list(expected) if len(expected) == width else [f"x{i}" for i in range(width)], 0, Counter())
     keys = set(map(name_key, expected))
     known = [len(keys & set(map(name_key, record))) for record in records]
-    full = [len(record) == width and count > 0.7 * max(filled) for record, count in zip(records, filled, strict=True)]
+    widths = [count * (len(record) == width) for record, count in zip(records, filled, strict=True)]
+    full = [count > 0.7 * max(widths) for count in widths]
     best: Sequence[int] = next(counts for counts in (known, full, filled) if any(counts))
     at = best.index(max(best))
     if not any(known) and _is_row(records[at], records[at + 1 :]):

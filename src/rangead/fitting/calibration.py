@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterable
 from dataclasses import replace
-from functools import partial
 from itertools import compress
 from typing import Any
 
@@ -12,7 +11,7 @@ import numpy as np
 from rangead.detector import Detector, Features, Threshold
 from rangead.fitting.lengths import lengths_of_inputs, lengths_of_prefixes, levelled
 from rangead.fitting.settings import Settings
-from rangead.fitting.split import asked, rows_needed
+from rangead.fitting.split import alarm_rank, asked, rows_needed
 from rangead.methods import CEILING
 from rangead.source import Source
 
@@ -56,9 +55,7 @@ def calibrated(
     scores, cut = np.array(rows), None
     if lengths and not source.window:
         if by_rate:
-            lengths, cut = levelled(
-                lengths, scores, sizes, settings.rate, partial(_exact_cut, settings), rows_needed(settings)
-            )
+            lengths, cut = levelled(lengths, scores, sizes, settings)
         scores = lengths.standardise(scores, sizes)
     threshold = choose_threshold(scores, settings, tie, neurons, outright, cut)
     if source.window and by_rate:
@@ -90,10 +87,10 @@ def choose_threshold(
     elif settings.neuron_fraction is not None:
         cut = math.floor(settings.neuron_fraction * neurons + 1e-9)
     elif cut is None:
-        cut = float(reference[-max(1, _alarm_rank(rows, settings) - outright)])
+        cut = float(reference[-max(1, alarm_rank(rows, settings) - outright)])
     else:  # it was found in parts of the scores, each of which tells less than the whole would
         cut = float(np.float32(cut + tie * max(1, abs(cut))))
-        outright = max(outright, _alarm_rank(rows, settings) - 1 - int((reference > cut).sum()))
+        outright = max(outright, alarm_rank(rows, settings) - 1 - int((reference > cut).sum()))
     return Threshold(np.append(reference, np.full(outright, max(CEILING, neurons + 1), np.float32)), cut, tie)
 
 
@@ -117,23 +114,6 @@ def _scores(detector: Detector, source: Source[Any], features: Iterable[Features
 def _cut_for_share(scores: np.ndarray, share: float) -> float:
     """The paper's default threshold: the highest `share` of these scores lies above it."""
     return float(np.float32(np.quantile(scores, 1 - share)))
-
-
-def _exact_cut(settings: Settings, scores: np.ndarray) -> float:
-    """Between two scores, where a whole rank would give less than the rate."""
-    if settings.confidence is None:
-        return float(np.quantile(scores, 1 - settings.rate, method="weibull"))
-    return float(np.sort(scores)[-_alarm_rank(len(scores), settings)])
-
-
-def _alarm_rank(rows: int, settings: Settings) -> int:
-    """k, for an alarm above the k-th highest calibration score."""
-    if settings.confidence is None:
-        return min(rows, max(1, math.floor(settings.rate * (rows + 1) + 1e-9)))
-    from scipy.stats import binom
-
-    chances = binom.cdf(np.arange(rows), rows, settings.rate)
-    return int((chances <= 1 - settings.confidence + 1e-12).sum())
 
 
 def _stretched(threshold: Threshold, stretch: float) -> Threshold:

@@ -1,17 +1,21 @@
 """Learning what an input's length does to a normal score, so that the rate holds at every length."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from rangead.detector import Lengths
+from rangead.fitting.settings import Settings
+from rangead.fitting.split import alarm_rank, rows_needed
 from rangead.methods import CEILING
 
 ENOUGH = 30  # scores, for a mean and a spread
 MOST_STEPS = 64  # in the table of a smooth curve
 # The lengths are cut into up to so many bands, each with a cut of its own from so many expected alarms.
-MOST_BANDS, ALARMS_PER_BAND = 5, 1
+MOST_BANDS, ALARMS_PER_BAND = 5, 0.4
+TAIL_SHARE = 0.15  # of a band's scores, whose spread says how far past the highest a cut must lie
+TAIL_MARGIN = 1.5  # that spread is uncertain, and too short a step costs more alarms than too long a one saves
 
 
 def lengths_of_inputs(scores: np.ndarray, lengths: np.ndarray) -> Lengths | None:
@@ -40,24 +44,29 @@ def lengths_of_prefixes(sequences: Sequence[np.ndarray]) -> Lengths:
 
 
 def levelled(
-    table: Lengths,
-    scores: np.ndarray,
-    lengths: np.ndarray,
-    rate: float,
-    cut_of: Callable[[np.ndarray], float],
-    needed: int,
+    table: Lengths, scores: np.ndarray, lengths: np.ndarray, settings: Settings
 ) -> tuple[Lengths, float | None]:
     """Shifted so that bands of lengths have their own cuts at one score, and that score if there are bands.
 
     A mean and a spread leave the tails unequal, and the tail alone sets the rate.
     """
-    fewest, entries = max(needed, ALARMS_PER_BAND / rate - 1), np.searchsorted(table.edges, lengths)
+    fewest = rows_needed(settings) if settings.confidence else max(ENOUGH, ALARMS_PER_BAND / settings.rate)
+    entries = np.searchsorted(table.edges, lengths)
     for count in range(MOST_BANDS, 1, -1):
         ends = np.unique(np.quantile(entries, np.arange(1, count) / count, method="lower"))
         bands = np.searchsorted(ends, entries)
         if np.bincount(bands, minlength=len(ends) + 1).min() >= fewest:
             standard = table.standardise(scores, lengths)
-            cuts = np.array([cut_of(standard[bands == band]) for band in range(len(ends) + 1)])
+            cuts = np.array([_cut(np.sort(standard[bands == band]), settings) for band in range(len(ends) + 1)])
             shifts = (cuts - cuts.mean())[np.searchsorted(ends, np.arange(len(table.offset)))]
             return replace(table, offset=table.offset + shifts * table.spread), float(cuts.mean())
     return table, None
+
+
+def _cut(ascending: np.ndarray, settings: Settings) -> float:
+    """Between two scores where a whole rank would miss the rate, or on an exponential tail past the highest."""
+    if settings.confidence:
+        return float(ascending[-alarm_rank(len(ascending), settings)])
+    alarms, tail = settings.rate * (len(ascending) + 1), ascending[-round(TAIL_SHARE * len(ascending)) :]
+    beyond = (tail[1:] - tail[0]).mean() * TAIL_MARGIN * max(0, -np.log(alarms))
+    return float(np.quantile(ascending, 1 - settings.rate, method="weibull") + beyond)

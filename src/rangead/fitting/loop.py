@@ -97,6 +97,8 @@ class _Pass:
             self.share, waiting = split.SEQUENCE_SHARE, max(split.MAX_SEQUENCES, needed)
         else:
             self.share, waiting = split.HELD_OUT_SHARE, split.held_out_count(rows, settings)
+            if any(tap.pooled for tap in source.taps):
+                waiting = max(waiting, min(split.FOR_LENGTHS, int(split.LENGTHS_SHARE * rows)))
             rows -= waiting * holds_out
         self.settings, self.unusable, self.state = settings, 0, FitState(size, rows, settings.seed)
         # Some spare ones, since copies among them count once.
@@ -137,6 +139,12 @@ class _Pass:
         if self.waiting and self.waiting.seen:
             parts, numbers = self.waiting.ordered(partial(self._learn, source))
             identities, known = self.identities.whole(np.concatenate)
+            if (
+                not source.has_positions
+                and parts[0].lengths is not None
+                and np.ptp(np.hstack([part.lengths for part in parts]))
+            ):
+                self.share = float(np.clip(split.FOR_LENGTHS / self.waiting.seen, self.share, split.LENGTHS_SHARE))
             eligible = np.isin(known, np.concatenate(numbers))
             sides = split.split_rows(
                 identities, None, self.waiting.seen, self.settings, self.share, self.most_held, eligible

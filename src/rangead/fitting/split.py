@@ -9,6 +9,8 @@ from rangead.fitting.settings import Settings
 
 # Sequences get a larger share, since a third of those held out only show what length does.
 HELD_OUT_SHARE, SEQUENCE_SHARE = 0.2, 0.3
+# Inputs of several lengths need enough for five bands of lengths, if this share has that many.
+FOR_LENGTHS, LENGTHS_SHARE = 500, 0.4
 # Twenty alarms at 1% pin the threshold well enough; more rows are better spent on the ranges.
 MAX_HELD_OUT, MAX_SEQUENCES = 2000, 4000
 # Correlated steps tell less each, so a quarter are held out, in blocks of several windows.
@@ -91,6 +93,16 @@ def held_out_count(
     if whole_alarms and (alarms := math.floor(settings.rate * (held + 1) + 1e-9)):
         held = math.ceil(alarms / settings.rate - 1e-9) - 1
     return max(held, needed)
+
+
+def alarm_rank(rows: int, settings: Settings) -> int:
+    """k, for an alarm above the k-th highest calibration score."""
+    if settings.confidence is None:
+        return min(rows, max(1, math.floor(settings.rate * (rows + 1) + 1e-9)))
+    from scipy.stats import binom
+
+    chances = binom.cdf(np.arange(rows), rows, settings.rate)
+    return int((chances <= 1 - settings.confidence + 1e-12).sum())
 
 
 def asked(settings: Settings) -> str:

@@ -66,7 +66,8 @@ class Check:
             return f"not a date from about {first} to {last}"
         if self.growth:
             return "far from where its trend leads"
-        return f"not a {'whole ' * self.whole}number from {self.low:,.10g} to {self.high:,.10g}"
+        low, high = (f"{end:,.0f}" if abs(end) >= 1e4 else f"{end:.4g}" for end in (self.low, self.high))
+        return f"not a {'whole ' * self.whole}number from {low} to {high}"
 
 
 def number_check(name: str, values: np.ndarray) -> Check:

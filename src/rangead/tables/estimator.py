@@ -186,6 +186,11 @@ class RangeAD(RowGuard, OutlierMixin, BaseEstimator):
         return source.batches(data if cluster.is_dataset(data) else self._table(data, reset=False), action)
 
     @property
+    def model_(self) -> Fitted:
+        """All that was learnt."""
+        return self.fitted
+
+    @property
     def offset_(self) -> float:
         return -self.threshold
 

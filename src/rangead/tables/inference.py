@@ -13,7 +13,7 @@ from rangead.files import DAY, SERIAL_DAYS, CellReader, is_dotted_clock, looks_l
 from rangead.support.notes import note
 from rangead.tables.checks import CALENDAR, Check, date_check, number_check, text_check
 from rangead.tables.columns import BOUND, CATEGORY, DATE, NUMBER, Column
-from rangead.tables.missing import OUTRIGHT_SHARE
+from rangead.tables.missing import OUTRIGHT_SHARE, too_common
 from rangead.tables.training import TableOptions
 
 # The most common categories are kept, and of those a few get an input each. More add only noise.
@@ -84,7 +84,7 @@ def infer(
             dates[name], local = cells.moments(series, dotted)
             column, reason = _date_column(name, local, dates), None
         else:
-            column, reason = _category_column(series, cells)
+            column, reason = _category_column(series, cells, rate)
             reason = {"text": FREE_TEXT, "identifier": IDENTIFIER}.get(kind, None if kept else reason)
         reason = reason or ("it is not a number" if sensors and kind != NUMBER else None)
         if column and not reason:
@@ -183,13 +183,15 @@ def _is_counter(name: str, values: np.ndarray) -> str | None:
     return TIMESTAMP if (epoch and (timed or even)) or (timed and even) else None
 
 
-def _category_column(series: pl.Series, cells: CellReader) -> tuple[Column, str | None]:
+def _category_column(series: pl.Series, cells: CellReader, rate: float) -> tuple[Column, str | None]:
     written = series.cast(pl.String).fill_null("").str.strip_chars()
     frame = pl.DataFrame({"key": cells.keys(written), "written": written})
     groups = (
         frame.group_by("key").agg(pl.col("written").first(), pl.len()).sort(["len", "key"], descending=[True, False])
     )
-    keys, spelt, counts = groups.head(MAX_CATEGORIES)
+    # New values come about as often as single ones did. If that is often, the single ones show what new ones are like.
+    open_ended = too_common(int((groups["len"] == 1).sum()), len(series), rate)
+    keys, spelt, counts = groups.filter(pl.col("len") > int(open_ended)).head(MAX_CATEGORIES)
     names = tuple(shown if key else "" for key, shown in zip(keys, spelt, strict=True))
     indicators = min(MAX_INDICATORS, int((counts > 1).sum()))
     column = Column(series.name, CATEGORY, "never", names, tuple(counts), tuple(keys), indicators)

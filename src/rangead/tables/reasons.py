@@ -41,7 +41,7 @@ class Wording:
 
     def _category(self, code: int) -> str:
         if code == UNSEEN:
-            return f"never seen in the normal rows; usually {self.common}"
+            return f"never seen in the normal rows, or just once; usually {self.common}"
         share = self.column.counts[code] / sum(self.column.counts)
         if share < 0.02:
             return f"rare, in {share:.1%} of normal rows; usually {self.common}"
