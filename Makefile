@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Installing skips bytecode, which is quick, so each module must be free to cache its own.
 unexport PYTHONDONTWRITEBYTECODE
+# The two test processes share the cores, so idle threads must not spin.
+SHARING := OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1
 
 .PHONY: demo test test-lowest lint
 
@@ -9,11 +11,11 @@ demo: .venv/has-torch
 	$(BIN)/rangead demo
 
 test: .venv/has-dev
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile
+	$(SHARING) $(BIN)/pytest -n 2 --dist loadfile
 
 # The same tests, with every dependency at the lower bound that pyproject.toml gives it.
 test-lowest: .venv-lowest/ready
-	OMP_WAIT_POLICY=passive .venv-lowest/bin/pytest -n 2 --dist loadfile
+	$(SHARING) .venv-lowest/bin/pytest -n 2 --dist loadfile
 
 .venv-lowest/ready: pyproject.toml
 	$(PYTHON) -m venv .venv-lowest

@@ -34,6 +34,9 @@ class Given(Source):
     def features(self, batch):
         return Features(batch)
 
+    def identities(self, batch):
+        return np.arange(len(batch))
+
     def describe(self):
         return "", []
 

@@ -1,5 +1,7 @@
 """PyTorch monitors and table detectors as ONNX graphs."""
 
+from datetime import datetime
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -81,10 +83,11 @@ def test_a_table_graph_takes_raw_columns(method, tmp_path):
     new = changed(changed(changed(orders(60, seed=1), 0, city="Oslo"), 1, price=None), 2, city="LYON", total=1e9).drop(
         "express"
     )
+    new = changed(new, 3, placed=datetime(1900, 1, 3, 10))
     feed = new.with_columns(pl.col("placed").dt.epoch("s")).drop("order_id", "remark").cast({pl.Int64: pl.Float64})
     outputs = run(tmp_path / "table.onnx", {column.name: column.to_numpy() for column in feed})
     assert_agrees(outputs, detector.report(new))
-    assert outputs["prediction"][3:].tolist() == detector.predict_target(new)[3:].tolist()
+    assert outputs["is_anomaly"][3] and outputs["prediction"][3:].tolist() == detector.predict_target(new)[3:].tolist()
 
 
 def test_export_command_for_an_array(cli):

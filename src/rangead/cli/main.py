@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import warnings
+from functools import cache
 from pathlib import Path
 from time import sleep
 
@@ -207,7 +208,8 @@ def main() -> None:
             stream.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings(action="always", category=UserWarning):
-            warnings.showwarning = lambda message, *_, **__: print(f"note: {message}", file=sys.stderr)
+            once = cache(lambda text: print(f"note: {text}", file=sys.stderr))
+            warnings.showwarning = lambda message, *_, **__: once(str(message))
             app()
     except (ValueError, LookupError, OSError, ModuleNotFoundError) as error:
         print(f"error: {error}", file=sys.stderr)

@@ -27,15 +27,23 @@ def export_table(source: TableSource, detector: Detector, path: PathLike) -> Non
     xp = Builder(graph)
     raw = blanked(xp, _raw_values(xp, source), source.stand_ins)
     features, outputs = _forward(xp, source.network, _scale(xp, source.scaling, raw))
-    add_verdict(xp, detector, features)
+    add_verdict(xp, detector, _checked(xp, source, features))
     if source.target:
         _add_prediction(xp, source.target, outputs, len(source.network.layers[-1].bias))
     write_model(graph, path)
     if dates := [column.name for column in source.columns if column.kind == DATE]:
         note(f"ONNX cannot read dates. Pass {', '.join(map(repr, dates))} as seconds since 1970 on the local clock.")
-    if source.checks:
-        names = listed([check.name for check in source.checks])
-        note(f"The graph has the network's verdict only, without the plain checks of {names}.")
+    if others := [item.name for item in source.left_out if any(check.name == item.name for check in source.checks)]:
+        note(f"The graph does not take {listed(others)}, so it lacks their plain checks.")
+
+
+def _checked(xp: Builder, source: TableSource, features: Symbol) -> Symbol:
+    """With NaN for a row that fails the check of a date among the graph's inputs."""
+    for check in source.checks:
+        if any(column.name == check.name for column in source.columns):
+            moment = Symbol(xp, check.name, np.float64)
+            features = xp.where(((moment < check.low) | (moment > check.high))[:, None], np.nan, features)
+    return features
 
 
 def _raw_values(xp: Builder, source: TableSource) -> Symbol:

@@ -11,10 +11,11 @@ import polars as pl
 
 from rangead.detector import Features, Skipped, Tap
 from rangead.explanations import Reason, Usual
-from rangead.files import CellReader, Spelling, TableFile, is_frame, name_key, select, to_frame
+from rangead.files import CellReader, Spelling, TableFile, is_frame, listed, name_key, select, to_frame
 from rangead.format.schema import stored
 from rangead.source import Source
 from rangead.support import cluster
+from rangead.support.notes import note
 from rangead.tables.checks import Check
 from rangead.tables.columns import NUMBER, Column, blanked, raw_values, stand_ins_of
 from rangead.tables.network import Network
@@ -133,6 +134,8 @@ class NetworkSource(Source[Rows]):
             return None
         keys, failed = set(map(name_key, table.columns)), np.zeros((len(table), len(self.checks)), bool)
         present = select(table, [check.name for check in self.checks if name_key(check.name) in keys])
+        if absent := [check.name for check in self.checks if check.name not in present]:
+            note(f"These rows lack {listed(absent)}, so the plain checks of those columns are skipped.")
         for index, check in enumerate(self.checks):
             if check.name in present and not check.growth:
                 failed[:, index] = check.failures(present[check.name], cells)

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
+from operator import attrgetter
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 from rangead.detector import Detector, Features
 from rangead.explanations import Explanation, explain_features
@@ -23,6 +25,7 @@ from rangead.torch.model import check_model, fingerprint, leading_weight, precis
 
 # The layers that behave otherwise in training mode.
 _MODAL = nn.modules.batchnorm._NormBase | nn.modules.dropout._DropoutNd | nn.RNNBase | nn.MultiheadAttention
+_CHANGES = attrgetter("_version")
 
 
 class TorchSource(ModelSource):
@@ -41,6 +44,9 @@ class TorchSource(ModelSource):
         self.precision = getattr(torch, str(plan.precision).removeprefix("torch."))
         self.rounding, self.gpus = (max(ROUNDING, torch.finfo(self.precision).eps), int(self.weight.is_cuda))
         self.modal = (model, *(module for module in model.modules() if isinstance(module, _MODAL)))
+        # torch counts the in-place changes of each tensor, which is far quicker to read than its values.
+        self.counted = [weight for weight in model.parameters() if not weight.is_inference()]
+        self.changes = sum(map(_CHANGES, self.counted))
         # A call without its mask has no padding, and no mask matters where nothing is pooled.
         masks = [mask.path[0] for mask in plan.masks if not mask.module]
         masks += [name for name in self.feeder.names if "mask" in name and self.has_columns]
@@ -62,6 +68,10 @@ class TorchSource(ModelSource):
                 f"The monitor was fitted in {self.precision} and the model now runs in {precision(self.weight)}, "
                 "which would change the false-alarm rate. Fit in the precision (and autocast) that you serve in."
             )
+        if not is_compiling() and (changes := sum(map(_CHANGES, self.counted))) != self.changes:
+            if fingerprint(self.model) != self.plan.weights:
+                raise ValueError("The model's weights have changed since the monitor was fitted. Fit it again.")
+            self.changes = changes
         usual = self.takes_one and len(args) == 1 and not kwargs
         if not usual and self.needed is not None and (named := self._named(args, kwargs)) != self.needed:
             raise ValueError(
