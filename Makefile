@@ -19,7 +19,7 @@ test-lowest: .venv-lowest/ready
 
 .venv-lowest/ready: pyproject.toml
 	$(PYTHON) -m venv .venv-lowest
-	grep -oE '"[a-z-]+(\[[a-z]+\])?>=[0-9.]+' $< | sed -E 's/"|\[.*\]//g; s/>=/==/' > .venv-lowest/bounds.txt
+	grep -oE '"[a-z0-9-]+(\[[a-z]+\])?>=[0-9.]+' $< | sed -E 's/"|\[.*\]//g; s/>=/==/' > .venv-lowest/bounds.txt
 	.venv-lowest/bin/pip install --quiet --no-compile --constraint .venv-lowest/bounds.txt --editable ".[test]"
 	touch $@
 

@@ -13,11 +13,11 @@ from samples import orders, python
 import rangead
 
 PROGRAM = """
-import numpy as np, rangead, torch
+import numpy.typing as npt, rangead, torch, typing
 
 monitor = rangead.fit(torch.nn.Linear(1, 1), [], method="paper", borders="iqr")
 flags: torch.Tensor = monitor(1)[1].is_anomaly
-scores: np.ndarray = rangead.fit("model.onnx", []).score([]).score
+scores: npt.NDArray[typing.Any] = rangead.fit("model.onnx", []).score([]).score
 scores = rangead.RangeAD(task="regression").fit([]).report([]).p_value
 scores = rangead.SeriesDetector.load("guard").update([]).score
 flags = rangead.fit_tokens(monitor.model, []).generate(flags)[1].token_is_anomaly

@@ -16,7 +16,7 @@ def test_pyod_signs():
     new = [[0, 0, 0, 0], [9, 9, 9, 9]]
     assert detector.labels_.sum() == 50
     assert detector.predict(new).tolist() == [0, 1]
-    assert detector.predict_proba(new)[:, 1].argmax() == 1
+    assert detector.predict_proba(np.array(new))[:, 1].argmax() == 1
 
 
 def test_pytorch_ood_signs_and_labelled_outliers():
@@ -46,7 +46,7 @@ def test_the_top_score_stays_out_of_statistics():
     with pytest.warns(UserWarning, match="Left out 1 rows"):
         detector = pyod.RangeADDetector(contamination=0.05, random_state=0).fit(rows)
     assert detector.labels_[3] == 1
-    assert all(detector.predict_proba([[6, 6, 6, 6]], method)[0, 1] > 0.9 for method in ("linear", "unify"))
+    assert all(detector.predict_proba(np.full((1, 4), 6), method)[0, 1] > 0.9 for method in ("linear", "unify"))
     collector, registry = prometheus.Collector(detector.estimator_), CollectorRegistry()
     registry.register(collector)
     collector.observe(detector.estimator_.report(rows[:5]))
