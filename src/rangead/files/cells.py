@@ -117,8 +117,11 @@ class CellReader:
 
     def text(self, column: pl.Series) -> pl.Series:
         """Normalised, trimmed and lower-cased, with null for every way of writing "missing"."""
-        cell = pl.first().cast(pl.String).str.normalize("NFKC").str.strip_chars().str.to_lowercase()
-        return column.to_frame().select(pl.when(cell.is_in(self.spelling.missing).not_()).then(cell)).to_series()
+        cells = column.cast(pl.String)
+        if cells.str.len_bytes().sum() != cells.str.len_chars().sum():  # it is slow, and changes no ASCII
+            cells = cells.str.normalize("NFKC")
+        known = pl.when(pl.first().is_in(self.spelling.missing).not_()).then(pl.first())
+        return cells.str.strip_chars().str.to_lowercase().to_frame().select(known).to_series()
 
     def keys(self, column: pl.Series) -> pl.Series:
         """One key for the spellings of a category: " Yes", "TRUE" and true; 7, "7" and "7.0"."""

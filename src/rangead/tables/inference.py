@@ -119,18 +119,19 @@ def _kind(series: pl.Series, cells: CellReader, sensors: bool) -> str | None:
         return CATEGORY
     if looks_like_dates(written):
         return DATE
-    bare = written.str.replace(BOUND, "")
+    distinct, counts = written.rename("cell").value_counts()
+    bare = distinct.str.replace(BOUND, "")
     numeric = max((np.isfinite(cells.numbers(bare, mark)) for mark in ".,"), key=np.sum)
     # However often a word such as "pending" comes, it is one value among many numbers.
-    words, numbers = (written.filter(rows).n_unique() for rows in (~numeric, numeric))
-    if numeric.mean() < MOSTLY and numbers < max(20, words * MOSTLY / (1 - MOSTLY)):
+    share, words = np.average(numeric, weights=counts), (~numeric).sum()
+    if share < MOSTLY and numeric.sum() < max(20, words * MOSTLY / (1 - MOSTLY)):
         return CATEGORY
-    if sensors or not written.filter(numeric).str.contains(r"^\d+$").all():
+    if sensors or not distinct.filter(numeric).str.contains(r"^\d+$").all():
         return NUMBER
     # A quantity has no leading zeros, and none is so large that a float would drop its last digits.
-    values = cells.numbers(written.filter(numeric))
-    huge = values.max() > 2**53 and _is_counter(series.name, values) != TIMESTAMP
-    padded = written.str.contains(r"^0\d").any() and name_key(series.name) not in CALENDAR
+    values = cells.numbers(written)
+    huge = values[np.isfinite(values)].max() > 2**53 and _is_counter(series.name, values) != TIMESTAMP
+    padded = distinct.str.contains(r"^0\d").any() and name_key(series.name) not in CALENDAR
     return CATEGORY if huge or padded else NUMBER
 
 
