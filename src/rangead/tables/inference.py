@@ -121,7 +121,8 @@ def _kind(series: pl.Series, cells: CellReader, sensors: bool) -> str | None:
         return DATE
     distinct, counts = written.rename("cell").value_counts()
     bare = distinct.str.replace(BOUND, "")
-    numeric = max((np.isfinite(cells.numbers(bare, mark)) for mark in ".,"), key=np.sum)
+    if not (numeric := np.isfinite(cells.numbers(bare, "."))).all():
+        numeric = max(numeric, np.isfinite(cells.numbers(bare, ",")), key=np.sum)
     # However often a word such as "pending" comes, it is one value among many numbers.
     share, words = np.average(numeric, weights=counts), (~numeric).sum()
     if share < MOSTLY and numeric.sum() < max(20, words * MOSTLY / (1 - MOSTLY)):
