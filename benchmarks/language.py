@@ -67,7 +67,7 @@ def measure(run: Run) -> dict[str, list]:
         odd = scored(sequences)
         areas = [
             metrics(list(map(pick, normal)), list(map(pick, odd)))["auroc"]
-            for pick in (lambda own: own[0], lambda own: own[3].mean())
+            for pick in (lambda result: result[0], lambda result: result[3].mean())
         ]
         found.append([name, *areas])
 
