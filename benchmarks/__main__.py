@@ -5,12 +5,15 @@ import warnings
 from importlib import import_module
 from pathlib import Path
 
-from benchmarks.harness import Run
+from benchmarks.harness import HALVES, Run
 
 DETECTION = [
     "tables",
+    "mlp",
     "images",
     "text",
+    "intents",
+    "labels",
     "audio",
     "paper",
     "robustness",
@@ -33,6 +36,7 @@ def main() -> None:
     parser.add_argument("--cache", type=Path, default=Path.home() / ".cache" / "rangead-benchmarks")
     parser.add_argument("--plots", type=Path, default=Path("docs/plots"))
     parser.add_argument("--quick", action="store_true", help="a few small tasks of each suite")
+    parser.add_argument("--half", choices=HALVES, help="only this half of each suite")
     parser.add_argument("--only", default="", metavar="REGEX", help="compute only these missing results")
     parser.add_argument("--redo", default="", metavar="REGEX", help="compute these cached results again")
     options = parser.parse_args()
@@ -40,7 +44,8 @@ def main() -> None:
         parser.error(f"no benchmark is called {', '.join(unknown)}")
     warnings.simplefilter("ignore")
     plots = options.cache / "quick" if options.quick else options.plots
-    run = Run(options.data, options.cache, plots, options.quick, options.only, options.redo)
+    halves = [options.half] if options.half else HALVES
+    run = Run(options.data, options.cache, plots, options.quick, options.only, options.redo, halves)
     for name in options.benchmarks or DETECTION:
         import_module(f"benchmarks.{name}").main(run)
 

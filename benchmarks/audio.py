@@ -6,10 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from benchmarks.harness import Row, Run, mean_of, show_suites
-from benchmarks.model_methods import fit_gram, recording
-from benchmarks.model_suites import Observed, Subject, Suite
+from benchmarks.harness import Run
+from benchmarks.model_methods import Observed, fit_gram, recording
+from benchmarks.model_suites import Subject, Suite
+from benchmarks.results import Results, show_suites
 from benchmarks.table_tasks import split
+
+SUITE = Suite("train", "test", ["odd"], input_peers=("IForest", "KNN"))
 
 
 class Block(nn.Module):
@@ -34,7 +37,10 @@ def trained_subject(
     run: Run, name: str, model: nn.Sequential, sets: dict[str, Tensor], labels: np.ndarray, epochs: int
 ) -> Subject:
     """Train on `sets["train"]`, or load the weights from the cache."""
-    classes, path = (torch.tensor(np.unique(labels, return_inverse=True)[1]), run.path(name, "weights", suffix=".pt"))
+    classes, path = (
+        torch.tensor(np.unique(labels, return_inverse=True)[1]),
+        run.of_peers.path(name, "weights", suffix=".pt"),
+    )
     if not path.exists():
         optimiser = torch.optim.Adam(model.parameters(), 2e-3)
         for _ in range(epochs):
@@ -51,44 +57,35 @@ def trained_subject(
     def batches(subset: str) -> Iterator[dict[str, Tensor]]:
         return ({"input": part} for part in sets[subset].split(64))
 
-    def observe(batch: dict[str, Tensor], forward: Callable[[], Observed]) -> Observed:
+    def observe(_: str, batch: dict[str, Tensor], forward: Callable[[], Observed]) -> Observed:
         if not fitted:
             labelled = zip(sets["train"].split(64), classes.split(64), strict=True)
             fitted.append(fit_gram(list(stages.values()), model[-2:], model[-1].out_features, labelled))
         with recording(stages | {"hidden": model[-2], "logits": model[-1]}) as outputs:
             found = forward()
         gram = fitted[0].predict_structured(outputs["logits"], [outputs[stage] for stage in stages])
-        return found | {"train/Gram": gram, "maps": outputs["hidden"][:, :, None, None], "inputs": batch["input"]}
+        return found | {"train/Gram": gram, "last": outputs["hidden"], "inputs": batch["input"]}
 
-    return Subject(
-        name, model, model[-1], batches, lambda _: classes, observe, {"held out": Suite("train", "test", ["odd"])}
-    )
+    return Subject(name, model, batches, lambda _: classes, lambda _: model[-1], observe, "train")
 
 
-def judge_split(run: Run, by_fold: bool, seed: int) -> dict[str, Row | None]:
+def subject(run: Run, by_fold: bool) -> Subject:
     clips = np.load(run.data / "audio" / "urbansound8k.npz")
     sounds, labels = torch.tensor(clips["X"] / 32768, dtype=torch.float32)[:, None], clips["y"]
     gunshot = np.array(["gun" in name for name in clips["class_names"]])[labels]
     train, test = split(np.flatnonzero(~gunshot), 0.8)
     if by_fold:
         train, test = (np.flatnonzero(~gunshot & ((clips["fold"] == 10) == side)) for side in (False, True))
-    torch.manual_seed(seed)
+    torch.manual_seed(0)
     sets = {"train": sounds[train], "test": sounds[test], "odd": sounds[gunshot]}
-    subject = trained_subject(
-        run, f"TCN {by_fold} {seed}", tcn(1, 9, 64, 32), sets, labels[train], 2 if run.quick else 20
-    )
-    subject.variants["rangead paper, σ = 0.001"] = {"method": "paper", "quantile": 0.001}
-    return subject.judge(run, "held out")
+    made = trained_subject(run, f"TCN {by_fold}", tcn(1, 9, 64, 32), sets, labels[train], 2 if run.quick else 20)
+    made.variants["rangead paper, σ = 0.001"] = {"method": "paper", "quantile": 0.001}
+    return made
 
 
 def main(run: Run) -> None:
-    results = {}
-    for title, by_fold, seeds in (("random split", False, 1), ("split by fold", True, 1)):
-        runs = [
-            result
-            for seed in range(seeds)
-            if (result := run.cached(("audio", title, seed), judge_split, run, by_fold, seed))
-        ]
-        results[title] = {name: mean_of(result.get(name) for result in runs) for name in (runs[0] if runs else ())}
-    run.store(("summary", "TCN"), results)
-    show_suites("UrbanSound", results)
+    found = {
+        f"audio, {title}": subject(run, title == "split by fold").judge(run, SUITE, Results(), half)
+        for half, title in run.halved(["random split", "split by fold"])
+    }
+    show_suites(run, "UrbanSound", found)

@@ -8,7 +8,8 @@ import numpy as np
 import polars as pl
 
 import rangead
-from benchmarks.harness import Run, metrics, show
+from benchmarks.harness import Run, show
+from benchmarks.results import metrics
 
 
 def command(*words: object) -> None:

@@ -16,7 +16,9 @@ from transformers import AutoTokenizer
 
 import rangead
 from benchmarks import images, text
-from benchmarks.harness import Run, metrics, show
+from benchmarks.harness import Run, show
+from benchmarks.model_suites import features_of
+from benchmarks.results import metrics
 from benchmarks.timing import duration, medians, over
 
 # It fails if anything but NumPy and ONNX Runtime is loaded.
@@ -65,15 +67,10 @@ def exported(run: Run, name: str, variant: str = "rangead") -> Path:
 
 def agreement(run: Run, name: str) -> list:
     subject, (normal, *sets) = subject_of(run, name), SUBJECTS[name]
-    scores = [subject.observed(run, subset)[f"{normal}/rangead"].numpy() for subset in sets]
+    detector = subject.monitor(run, normal, "rangead").detector
+    scores = [detector.judge(features_of(subject.observed(run, subset), "rangead")).score for subset in sets]
     feeds = (batch for subset in sets for batch in subject.batches(subset))
-    return compare(
-        exported(run, name),
-        feeds,
-        np.concatenate(scores),
-        subject.monitor(run, normal, "rangead").threshold,
-        len(scores[0]),
-    )
+    return compare(exported(run, name), feeds, np.concatenate(scores), detector.threshold.cut, len(scores[0]))
 
 
 def table_agreement(run: Run) -> list:

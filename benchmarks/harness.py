@@ -1,16 +1,27 @@
-"""What every benchmark shares: options, a cache that lets a run resume, metrics and tables."""
+"""What every benchmark shares: options, a cache that lets a run resume, and Markdown tables."""
 
+import hashlib
 import json
 import re
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-import numpy as np
-from sklearn.metrics import average_precision_score, roc_auc_score, roc_curve
+import rangead
 
-Row = dict[str, Any]
+Item = TypeVar("Item")
+# Defaults are chosen on the tasks in even places of a sorted suite, and reported on the others.
+HALVES = ("tuning", "reported")
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:10]
+
+
+OUR_CODE = "rangead-" + digest([path.read_bytes() for path in sorted(Path(rangead.__file__).parent.rglob("*.py"))])
+PEERS_CODE = "peers-" + digest(*map(version, ("pyod", "pytorch-ood", "scikit-learn", "torch")))
 
 
 @dataclass(frozen=True)
@@ -21,10 +32,25 @@ class Run:
     quick: bool = False
     only: str = ""  # compute just the results whose key matches; others are read if they exist
     redo: str = ""  # compute these again although they are cached
+    halves: Sequence[str] = HALVES
+    code: str = OUR_CODE
+
+    @property
+    def of_peers(self) -> "Run":
+        """For results that outlive a change to rangead."""
+        return replace(self, code=PEERS_CODE)
+
+    @property
+    def seeds(self) -> range:
+        return range(1 if self.quick else 3)
+
+    def halved(self, suite: Iterable[Item]) -> Iterator[tuple[str, Item]]:
+        """The tasks of a sorted suite that this run is for, each with its half."""
+        return ((HALVES[at % 2], task) for at, task in enumerate(suite) if HALVES[at % 2] in self.halves)
 
     def path(self, *key: object, suffix: str = ".json") -> Path:
         parts = [str(part).replace("/", "-") for part in key]
-        path = self.cache.joinpath("quick" if self.quick else "full", *parts[:-1], parts[-1] + suffix)
+        path = self.cache.joinpath("quick" if self.quick else "full", self.code, *parts[:-1], parts[-1] + suffix)
         path.parent.mkdir(parents=True, exist_ok=True)
         return path
 
@@ -45,22 +71,6 @@ class Run:
         return json.loads(self.path(*key).read_text()) if self.path(*key).exists() else None
 
 
-def metrics(normal: Any, anomalous: Any) -> Row:
-    scores = np.nan_to_num(np.concatenate([normal, anomalous]).astype(float))
-    labels = np.arange(len(scores)) >= len(normal)
-    false_positives, recall, _ = roc_curve(labels, scores)
-    return {
-        "auroc": roc_auc_score(labels, scores),
-        "auprc": average_precision_score(labels, scores),
-        "fpr95": false_positives[np.searchsorted(recall, 0.95)],
-    }
-
-
-def mean_of(results: Iterable[Row | None]) -> Row | None:
-    found = [result for result in results if result]
-    return {name: float(np.mean([result[name] for result in found])) for name in found[0]} if found else None
-
-
 def show(title: str, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     """Print a Markdown table."""
 
@@ -69,14 +79,3 @@ def show(title: str, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> No
         return f"| {' | '.join(texts)} |"
 
     print(f"\n### {title}\n", line(header), line(["---"] * len(header)), *map(line, rows), sep="\n", flush=True)
-
-
-def show_suites(title: str, results: dict[str, dict[str, Row | None]]) -> None:
-    """A method a row, a suite a column, and AUROC / AUPRC / false positives at 95% recall in each cell."""
-
-    def cell(result: Row | None) -> str | None:
-        return result and "{auroc:.3f} / {auprc:.2f} / {fpr95:.2f}".format(**result)
-
-    methods = dict.fromkeys(name for suite in results.values() for name in suite)
-    rows = [[name, *(cell(suite.get(name)) for suite in results.values())] for name in methods]
-    show(title, ["", *results], [row for row in rows if any(row[1:])])

@@ -3,16 +3,19 @@
 from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import timm
 import torch
 from PIL import Image
 from torch import Tensor, nn
 from torchvision.transforms import functional as transforms
 
-from benchmarks.harness import Run, show, show_suites
-from benchmarks.model_methods import fit_gram, recording
-from benchmarks.model_suites import Observed, Subject, Suite
+from benchmarks.harness import Run
+from benchmarks.model_methods import Observed, fit_gram, recording
+from benchmarks.model_suites import Subject, Suite
+from benchmarks.results import Results, show_suites
 
 MODELS = {"Swin-T": "swin_tiny_patch4_window7_224.ms_in1k", "ResNet-18": "resnet18.a1_in1k"}
 FAR = ("ood_astronomy", "ood_illusions", "ood_textures", "ood_clipart")
@@ -30,7 +33,7 @@ BROKEN: dict[str, Callable[[Tensor], Tensor]] = {
     "raw": lambda images: images,
 }
 SUITES = {
-    "far": Suite("imagenet_sample", "imagenette_val", FAR),
+    "far": Suite("imagenet_sample", "imagenette_val", FAR, input_peers=("IForest", "AutoEncoder", "DeepSVDD")),
     "near": Suite("imagenette_train", "imagenette_val", ["imagenet_sample"]),
     "broken": Suite("imagenette_train", "imagenette_val", list(BROKEN)),
 }
@@ -83,9 +86,12 @@ def subject(run: Run, name: str) -> Subject:
     every_class = timm.data.ImageNetInfo().label_names()
     known = [every_class.index(wordnet_id) for wordnet_id in sorted(set(wordnet_ids(run, "imagenette_train")))]
 
+    known_head = nn.Linear(head.in_features, len(known))
+    known_head.load_state_dict({part: values[known] for part, values in head.state_dict().items()})
+
     def known_logits(last_stage: Tensor) -> Tensor:
         last = channels_first(model.norm(last_stage.permute(0, 2, 3, 1))) if swin else last_stage
-        return head(last.mean(dim=(2, 3)))[:, known]
+        return known_head(last.mean(dim=(2, 3)))
 
     @cache
     def gram() -> object:
@@ -99,40 +105,33 @@ def subject(run: Run, name: str) -> Subject:
         )
         return fit_gram(steps, known_logits, len(known), labelled)
 
-    def observe(batch: dict[str, Tensor], forward: Callable[[], Observed]) -> Observed:
+    def observe(subset: str, batch: dict[str, Tensor], forward: Callable[[], Observed]) -> Observed:
         with recording(watched) as outputs:
             found = forward()
-        if "imagenette_train/rangead" in found:
+        if subset not in FAR:
             features = [channels_first(outputs[f"stage {index}"]) for index in range(4)]
             with torch.no_grad():
                 found["imagenette_train/Gram"] = gram().predict_structured(known_logits(features[-1]), features)
         for where in ("in", "after") if swin else ():
             peaks = [outputs[f"{where} {index}"].flatten(1, -2).amax(dim=1) for index in range(len(blocks))]
             found[where] = torch.cat(peaks, dim=1)
-        return found | {
-            "maps": channels_first(outputs["last"]).contiguous(),
-            "inputs": nn.functional.avg_pool2d(batch["x"], 7),
-        }
+        last = channels_first(outputs["last"]).mean(dim=(2, 3))
+        return found | {"last": last, "inputs": nn.functional.avg_pool2d(batch["x"], 7)}
 
-    made = Subject(name, model, head, batches, classes, observe, SUITES)
+    def select(suite: Suite, subset: str) -> Any:
+        if suite == SUITES["near"] and subset in suite.anomalous:
+            return ~np.isin(wordnet_ids(run, subset), wordnet_ids(run, suite.normal))
+        return slice(None)
+
+    heads = {"imagenette_train": known_head, "imagenet_sample": head}
+    made = Subject(name, model, batches, classes, heads.get, observe, "imagenette_train", select=select)
     if swin:
         made.variants["rangead, a quarter of the neurons"] = {"max_neurons": SWIN_NEURONS // 4}
     return made
 
 
 def main(run: Run) -> None:
-    known = set(wordnet_ids(run, "imagenette_train"))
-    unknown = torch.tensor([wordnet_id not in known for wordnet_id in wordnet_ids(run, "imagenet_sample")])
-    rates = []
     for name in list(MODELS)[::-1]:
         tested = subject(run, name)
-        results = {
-            title: tested.judge(run, title, lambda of: unknown if of == "imagenet_sample" else slice(None))
-            for title in SUITES
-        }
-        run.store(("summary", name), results)
-        show_suites(name, results)
-        astronomy = [[method, results["far"][method]["auroc ood_astronomy"]] for method in tested.variants]
-        show(f"{name}: Imagenette against astronomy", ["", "AUROC"], astronomy)
-        rates.append([name, *tested.false_alarms(run, "imagenette_train", "imagenette_val even", "imagenette_val")])
-    show("False alarms on Imagenette at 1%", ["", "calibrated on training rows", "on validation rows"], rates)
+        results = {f"{title} images, {name}": tested.judge(run, suite, Results()) for title, suite in SUITES.items()}
+        show_suites(run, name, results)

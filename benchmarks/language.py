@@ -11,7 +11,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import rangead
-from benchmarks.harness import Run, metrics, show
+from benchmarks.harness import Run, show
+from benchmarks.results import metrics
 from benchmarks.text import OTHER_TEXTS, lines
 
 MODEL = "distilbert/distilgpt2"
@@ -65,11 +66,9 @@ def measure(run: Run) -> dict[str, list]:
     found = []
     for name, sequences in others.items():
         odd = scored(sequences)
-        areas = [
-            metrics(list(map(pick, normal)), list(map(pick, odd)))["auroc"]
-            for pick in (lambda result: result[0], lambda result: result[3].mean())
-        ]
-        found.append([name, *areas])
+        picks = (lambda result: result[0], lambda result: result[3].mean())
+        rows = (metrics(list(map(pick, normal)), list(map(pick, odd))) for pick in picks)
+        found.append([name, *("{recall:.2f} / {auroc:.3f}".format(**row) for row in rows)])
 
     hosts = [text_ids for text_ids in test if len(text_ids) >= 10][::3]
     code = " ".join(ast.unparse(ast.parse(inspect.getsource(heapq.merge)).body[0].body[1:]).split())
@@ -112,7 +111,7 @@ def measure(run: Run) -> dict[str, list]:
 
 def main(run: Run) -> None:
     results = run.cached(("language", "rangead"), measure, run)
-    show("SST-2 against other texts (AUROC)", ["", "rangead", "perplexity"], results["texts"])
+    show("SST-2 against other texts: caught at 1% / AUROC", ["", "rangead", "perplexity"], results["texts"])
     show(
         "The highest token lies in an inserted span",
         ["five tokens of", "rangead", "surprise", "chance"],

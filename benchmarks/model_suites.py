@@ -1,113 +1,126 @@
-"""Scoring named sets of inputs once, and judging every method from the cached result."""
+"""Running a model on named sets of inputs once, and judging every method from that record."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 import rangead
-from benchmarks.harness import Row, Run, mean_of, metrics
-from benchmarks.model_methods import feature_peers, in_one_pass, input_peers
+from benchmarks.harness import HALVES, Run, digest
+from benchmarks.model_methods import Observed, Recorded, feature_peers, in_one_pass, input_peers, layer_peer
+from benchmarks.results import Results, Row, metrics
+from rangead.detector import Detector, Features
+from rangead.fitting import Settings, fit_source
 
-Observed = dict[str, Tensor]
 VARIANTS: dict[str, dict[str, Any]] = {"rangead": {}, "rangead paper": {"method": "paper"}}
 
 
 @dataclass(frozen=True)
 class Suite:
+    """The names of sets. Each anomalous set is a task."""
+
     normal: str
     test: str
     anomalous: Sequence[str]
+    calibration: str | None = None
+    input_peers: Sequence[str] = ()
 
 
 @dataclass
 class Subject:
     """A model, its sets of inputs, and what the peers need from it.
 
-    `observe` runs a batch through the function it is given, and returns "maps" (the last feature
-    map), perhaps "inputs" (for separate detectors), and anything else that is worth caching.
+    `observe` runs a set's batch through the function it is given, and adds "last" (the last hidden
+    layer), perhaps "inputs", and under "NORMAL SET/PEER" the scores of peers that need the pass itself.
+    `head` gives the last layer, cut to the classes of a normal set.
     """
 
     name: str
     model: nn.Module
-    head: nn.Linear
     batches: Callable[[str], Iterable[dict[str, Tensor]]]
     classes: Callable[[str], Tensor]
-    observe: Callable[[dict[str, Tensor], Callable[[], Observed]], Observed]
-    suites: dict[str, Suite]
+    head: Callable[[str], nn.Linear | None]
+    observe: Callable[[str, dict[str, Tensor], Callable[[], Observed]], Observed]
+    example: str  # the set from whose start the layers are discovered
     variants: dict[str, dict[str, Any]] = field(default_factory=VARIANTS.copy)
-    monitors: dict[str, Any] = field(default_factory=dict)
+    select: Callable[[Suite, str], Any] = lambda *_: slice(None)  # the inputs of a set that a suite tests
+
+    @cached_property
+    def sources(self) -> dict[str, Any]:
+        first = list(islice(self.batches(self.example), 4))
+        return {name: rangead.fit(self.model, first, **options).source for name, options in self.variants.items()}
+
+    @cached_property
+    def key(self) -> tuple[str, str]:
+        """A record depends on rangead only through the layers that it watches."""
+        return self.name, digest([(tap.name, tap.width) for source in self.sources.values() for tap in source.taps])
 
     def monitor(self, run: Run, normal: str, variant: str) -> Any:
-        key = (self.name, normal, variant)
-        path = run.path(*key, suffix=".safetensors")
-        if f"{normal}/{variant}" not in self.monitors:
-            if run.wants(*key):
-                with rangead.fit(self.model, self.batches(normal), **self.variants[variant]) as monitor:
-                    monitor.save(path)
-                run.store(key, {})
-            self.monitors[f"{normal}/{variant}"] = rangead.load(path, self.model)
-        return self.monitors[f"{normal}/{variant}"]
+        path = run.path(self.name, normal, variant, suffix=".safetensors")
+        if not path.exists():
+            with rangead.fit(self.model, self.batches(normal), **self.variants[variant]) as monitor:
+                monitor.save(path)
+        return rangead.load(path, self.model)
 
     def observed(self, run: Run, name: str) -> Observed:
-        key = (self.name, "sets", name)
-        path = run.path(*key, suffix=".pt")
-        if run.wants(*key):
-            normals = {suite.normal for suite in self.suites.values() if name in (suite.test, *suite.anomalous)}
-            monitors = {f"{n}/{v}": self.monitor(run, n, v) for n in sorted(normals) for v in self.variants}
+        path = run.of_peers.path(*self.key, name, suffix=".pt")
+        if not path.exists():
             parts = [
-                self.observe(batch, lambda batch=batch: in_one_pass(self.model, monitors, **batch))
+                self.observe(name, batch, lambda batch=batch: in_one_pass(self.model, self.sources, batch))
                 for batch in self.batches(name)
             ]
-            torch.save({part: torch.cat([seen[part] for seen in parts]) for part in parts[0]}, path)
-            run.store(key, {})
+            torch.save({part: torch.cat([seen[part] for seen in parts]) for part in parts[0]}, path.with_suffix(".tmp"))
+            path.with_suffix(".tmp").replace(path)
         return torch.load(path, mmap=True)
 
-    def judge(
-        self, run: Run, title: str, select: Callable[[str], Any] = lambda _: slice(None)
-    ) -> dict[str, Row | None]:
-        """Every method's mean over the suite's anomalous sets. `select` picks a set's rows."""
-        suite = self.suites[title]
-        normal = self.observed(run, suite.normal)
-        sets = [
-            {k: v[select(name)] for k, v in self.observed(run, name).items()} for name in (suite.test, *suite.anomalous)
-        ]
+    def detector(self, run: Run, suite: Suite, variant: str, seed: int) -> Detector:
+        normal, calibration = (
+            name and features_of(self.observed(run, name), variant) for name in (suite.normal, suite.calibration)
+        )
+        settings = Settings.of(self.variants[variant] | {"seed": seed})
+        return fit_source(Recorded(self.sources[variant].taps), normal, settings, calibration).detector
 
-        def mean(scores: list[Any]) -> Row | None:
-            by_set = {name: metrics(scores[0], odd) for name, odd in zip(suite.anomalous, scores[1:], strict=True)}
-            return (mean_of(by_set.values()) or {}) | {
-                f"auroc {name}": result["auroc"] for name, result in by_set.items()
-            }
+    def judge(self, run: Run, suite: Suite, results: Results, half: str | None = None) -> Results:
+        """Adds the suite's tasks to `results`. With a `half`, the subject is itself a task in it."""
+        names = (suite.test, *suite.anomalous)
 
-        def peers() -> dict[str, Row | None]:
-            fitted = {"maps": feature_peers(self.head, normal["maps"], self.classes(suite.normal))}
-            if "inputs" in normal:
-                fitted["inputs"] = input_peers(normal["inputs"])
-            return {
-                name: mean([peer(seen[part]) for seen in sets])
-                for part in fitted
-                for name, peer in fitted[part].items()
-            }
+        def measured(score: Callable[[Observed], Any], cut: float | None = None) -> dict[str, Row]:
+            normal, *odd = (score(self.observed(run, name))[self.select(suite, name)] for name in names)
+            return {name: metrics(normal, scores, cut) for name, scores in zip(suite.anomalous, odd, strict=True)}
 
-        prefix = f"{suite.normal}/"
-        ours = {
-            part.removeprefix(prefix): mean([seen[part] for seen in sets])
-            for part in sets[0]
-            if part.startswith(prefix)
+        def ours(variant: str, seed: int) -> dict[str, Row]:
+            detector = self.detector(run, suite, variant, seed)
+            return measured(lambda seen: detector.judge(features_of(seen, variant)).score, detector.threshold.cut)
+
+        def peers() -> dict[str, dict[str, Row]]:
+            given = [name for name in (suite.normal, suite.calibration) if name]
+            records = [self.observed(run, name) for name in given]
+            normal = {part: torch.cat([seen[part] for seen in records]) for part in records[0]}
+            classes = torch.cat([self.classes(name) for name in given]).unique(return_inverse=True)[1]
+            classes *= classes.bincount().max() > 1  # one input a class leaves no spread to estimate
+            fitted = feature_peers(normal, classes, self.head(suite.normal)) | input_peers(normal, suite.input_peers)
+            fitted |= layer_peer(normal, classes, self.sources["rangead"].taps)
+            for part in self.observed(run, suite.test):
+                if part.startswith(f"{suite.normal}/"):
+                    fitted[part.split("/")[1]] = lambda seen, part=part: seen[part]
+            return {name: measured(peer) for name, peer in fitted.items()}
+
+        key = (*self.key, f"{suite.normal} against {suite.anomalous[0]}")
+        found = {
+            name: [run.cached((*key, name, seed), ours, name, seed) for seed in run.seeds] for name in self.variants
         }
-        return ours | (run.cached((self.name, "peers", title), peers) or {})
+        found |= {name: [row] for name, row in (run.of_peers.cached((*key, "peers"), peers) or {}).items()}
+        for place, name in enumerate(sorted(suite.anomalous)):
+            if (its_half := half or HALVES[place % 2]) in run.halves:
+                for method, by_seed in found.items():
+                    results.add(its_half, self.name if half else name, method, (row and row[name] for row in by_seed))
+        return results
 
-    def false_alarms(self, run: Run, normal: str, validation: str, test: str) -> list[float]:
-        """The share of unseen normal inputs flagged at 1%, by where the threshold came from."""
-        monitor = self.monitor(run, normal, "rangead")
-        scores = self.observed(run, test)[f"{normal}/rangead"]
 
-        def rates() -> list[float]:
-            with rangead.load(run.path(self.name, normal, "rangead", suffix=".safetensors"), self.model) as other:
-                fresh = other.calibrate(self.batches(validation)).threshold
-            unseen = scores[1::2] if validation == f"{test} even" else scores
-            return [(unseen > cut).float().mean().item() for cut in (monitor.threshold, fresh)]
-
-        return run.cached((self.name, "false alarms"), rates)
+def features_of(seen: Observed, variant: str) -> Features:
+    lengths = seen.get(f"{variant} lengths")
+    return Features(seen[variant].numpy(), lengths=None if lengths is None else lengths.numpy())

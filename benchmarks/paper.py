@@ -1,6 +1,7 @@
 """The paper's experiments, with method="paper". The docs page lists what is cut to fit two cores."""
 
 import copy
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -10,11 +11,12 @@ from sklearn.neural_network import MLPClassifier
 from sklearn.preprocessing import StandardScaler
 
 import rangead
-from benchmarks import plots
-from benchmarks.harness import Row, Run, mean_of, metrics, show
+from benchmarks import images, plots
+from benchmarks.harness import HALVES, Run, show
+from benchmarks.results import Results, Row, mean_of, metrics
 from benchmarks.table_methods import PEERS, ours
-from benchmarks.table_tasks import SUITES, Task, tasks
-from benchmarks.tables import per_task
+from benchmarks.table_tasks import Task, tasks
+from benchmarks.tables import compare
 
 # The paper trains every width for 500 epochs.
 EPOCHS = {100: 500, 500: 20, 1000: 10}
@@ -67,13 +69,10 @@ def ablations(task: Task) -> dict[str, list[Row]]:
 
 
 def swin(run: Run) -> None:
-    """Eq. 1 on the maxima that the `images` benchmark cached, passed through an identity layer."""
+    """Eq. 1 on the maxima that the `images` benchmark records, passed through an identity layer."""
     names = ("imagenet_sample", "imagenette_val", "ood_illusions", "ood_astronomy")
-    paths = [run.path("Swin-T", "sets", name, suffix=".pt") for name in names]
-    if not all(path.exists() for path in paths):
-        print("\nThe Swin-T experiment needs the `images` benchmark to have run.")
-        return
-    normal, test, *odd = (torch.load(path, mmap=True) for path in paths)
+    subject = images.subject(run, "Swin-T")
+    normal, test, *odd = (subject.observed(run, name) for name in names)
     rows = []
     for (where, sigma), published in PUBLISHED.items():
         monitor = rangead.fit(torch.nn.Identity().eval(), normal[where], method="paper", quantile=sigma)
@@ -81,7 +80,7 @@ def swin(run: Run) -> None:
             metrics(monitor.score(test[where]).score, monitor.score(odd_rows[where]).score)["auroc"] for odd_rows in odd
         ]
         rows.append([f"{where}, σ = {sigma}", monitor.neurons, found[0], published[0], found[1], published[1]])
-    peers = run.cached(("Swin-T", "peers", "far"), dict)
+    peers = subject.judge(replace(run, halves=HALVES), images.SUITES["far"], Results()).rows
     for name, published in {
         "IForest": (0.999, 0.498),
         "AutoEncoder": (0.947, 0.186),
@@ -91,9 +90,9 @@ def swin(run: Run) -> None:
             [
                 name,
                 None,
-                peers[name]["auroc ood_illusions"],
+                peers[f"{name} on inputs"]["ood_illusions"][0]["auroc"],
                 published[0],
-                peers[name]["auroc ood_astronomy"],
+                peers[f"{name} on inputs"]["ood_astronomy"][0]["auroc"],
                 published[1],
             ]
         )
@@ -101,11 +100,19 @@ def swin(run: Run) -> None:
 
 
 def main(run: Run) -> None:
-    found = list(tasks(run, SUITES[0]))
+    found = list(tasks(run, "paper tables"))
     methods = {f"paper, width {width}": at_width(width, 2 if run.quick else epochs) for width, epochs in EPOCHS.items()}
-    peers = {name: peer for name, peer in PEERS.items() if name not in ("LUNAR", "whitened KNN", "Mahalanobis")}
-    results = per_task(run, SUITES[0], found, methods | peers)
-    areas = {name: [result["auroc"] for result in each] for name, each in results.items() if all(each)}
+    peers = {
+        name: peer
+        for name, peer in PEERS.items()
+        if name not in ("LUNAR", "whitened KNN", "range-scaled KNN", "Mahalanobis")
+    }
+    results = compare(run, "paper tables", found, methods | peers).rows
+    areas = {
+        name: [mean_of(rows)["auroc"] for rows in each.values()]
+        for name, each in results.items()
+        if len(each) == len(found)
+    }
     ranks = dict(zip(areas, rankdata(-np.array(list(areas.values())), axis=0).mean(axis=1), strict=True))
     ranks = dict(sorted(ranks.items(), key=lambda pair: pair[1]))
     # Nemenyi's critical difference at 5%.

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import matplotlib.pyplot as plt
 import numpy as np
 
-from benchmarks.harness import Row, Run
+from benchmarks.harness import Run
+from benchmarks.results import Row
 
 OURS, OTHERS = "#d9532b", "#4c83c3"
 
@@ -66,13 +67,14 @@ def times(run: Run, points: dict[str, tuple[float, float, float]]) -> None:
     save(run, figure, "paper-times")
 
 
-def headline(run: Run, rows: Sequence[Sequence]) -> None:
-    figure, axes = plt.subplots(figsize=(8, 4.2))
-    names, default, paper, peer = zip(*(row[:4] for row in rows[::-1]), strict=True)
-    axes.scatter(paper, names, marker="|", color="grey", label="the paper's rule")
+def headline(run: Run, caught: dict[str, tuple[float, float]]) -> None:
+    """For each suite: our recall, and the best peer's."""
+    figure, axes = plt.subplots(figsize=(7, 0.27 * len(caught) + 1))
+    names = list(caught)[::-1]
+    ours, peer = 100 * np.array([caught[name] for name in names]).T
     axes.scatter(peer, names, color=OTHERS, label="best peer")
-    axes.scatter(default, names, color=OURS, label="rangead")
+    axes.scatter(ours, names, color=OURS, label="rangead")
     axes.grid(axis="y", alpha=0.3)
-    axes.set(xlabel="AUROC")
-    axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, frameon=False)
+    axes.set(xlabel="% of anomalies caught at 1% false alarms", xlim=(0, 102))
+    axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, frameon=False)
     save(run, figure, "headline")

@@ -5,7 +5,8 @@ from pathlib import Path
 import numpy as np
 
 import rangead
-from benchmarks.harness import Run, show, show_suites
+from benchmarks.harness import Run, show
+from benchmarks.results import show_suites
 from benchmarks.table_methods import OURS
 from benchmarks.table_tasks import Task, capped, files, split
 from benchmarks.tables import compare, peers_for
@@ -22,12 +23,7 @@ def rejection(task: Task, targets: np.ndarray, seed: int) -> list[float]:
     return [errors.mean(), errors[~flagged].mean(), flagged.mean()]
 
 
-def as_classes(task: Task) -> Task:
-    edges = np.quantile(task.target, [0.2, 0.4, 0.6, 0.8])
-    return Task(task.name, task.train, np.searchsorted(edges, task.target), task.normal, task.anomalous)
-
-
-def held_out(path: Path, side: str) -> tuple[Task, np.ndarray]:
+def held_out(half: str, path: Path, side: str) -> tuple[Task, np.ndarray]:
     """The task, and the targets of its test rows."""
     table = np.load(path)
     rows, target = np.column_stack([table["X"], table["y"]]), table["y"].astype(float)
@@ -35,29 +31,28 @@ def held_out(path: Path, side: str) -> tuple[Task, np.ndarray]:
     odd = signed > np.quantile(signed, 0.9)
     train, test = split(np.flatnonzero(~odd), 0.7)
     # The target rides along as a last column, so that it is capped with its rows.
-    task = capped(f"{path.stem} {side}", rows[train], target[train], rows[test], rows[odd])
+    task = capped(f"{path.stem} {side}", half, rows[train], target[train], rows[test], rows[odd])
     parts = (task.normal[:, :-1], task.anomalous[:, :-1])
     return (
-        Task(task.name, task.train[:, :-1], task.target, *parts),
+        Task(task.name, half, task.train[:, :-1], task.target, *parts),
         np.concatenate([task.normal[:, -1], task.anomalous[:, -1]]),
     )
 
 
 def main(run: Run) -> None:
-    paths, results = files(run, "regression"), {}
-    classifier = {"rangead, on a classifier of quintiles": OURS["rangead"]}
+    paths, results = list(run.halved(files(run, "regression"))), {}
     for side in ("top", "bottom"):
-        found = [held_out(path, side)[0] for path in paths]
-        results[f"{side} tenth held out"] = compare(
-            run, "regression", found, OURS | peers_for(run, "regression")
-        ) | compare(run, "regression", map(as_classes, found), classifier)
-    show_suites("Regression", results)
+        found = [held_out(half, path, side)[0] for half, path in paths]
+        results[f"regression, {side} tenth"] = compare(run, "regression", found, OURS | peers_for(run, "regression"))
+    show_suites(run, "Regression", results)
     errors = {
         path.stem: [
-            run.cached(("regression", path.stem, "rangead rejection", seed), rejection, *held_out(path, "top"), seed)
+            run.cached(
+                ("regression", path.stem, "rangead rejection", seed), rejection, *held_out(half, path, "top"), seed
+            )
             for seed in range(3)
         ]
-        for path in paths
+        for half, path in paths
     }
     show(
         "Error after rejecting flagged rows (5% rate)",

@@ -4,9 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from benchmarks.harness import Run, mean_of, show
+from benchmarks.harness import Run, show
+from benchmarks.results import mean_of
 from benchmarks.table_methods import OURS, PEERS, evaluate
-from benchmarks.table_tasks import SUITES, Task, tasks
+from benchmarks.table_tasks import Task, tasks
 
 METHODS = {"rangead": OURS["rangead"], "KNN": PEERS["KNN"], "IForest": PEERS["IForest"]}
 SHARES = (0, 0.01, 0.05)
@@ -24,7 +25,7 @@ def contaminated(task: Task, share: float) -> Task:
 
 def main(run: Run) -> None:
     rows = []
-    for suite in (SUITES[0], SUITES[3]):
+    for suite in ("paper tables", "no labels"):
         found = [task for task in tasks(run, suite) if len(task.anomalous) >= 20 and len(task.train) >= 200]
         for name, method in METHODS.items():
             clean, *dirty = (

@@ -10,8 +10,10 @@ from numpy.lib.stride_tricks import sliding_window_view
 from scipy.signal import lfilter
 
 import rangead
-from benchmarks.audio import tcn, trained_subject
-from benchmarks.harness import Row, Run, mean_of, metrics, show, show_suites
+from benchmarks.audio import SUITE, tcn, trained_subject
+from benchmarks.harness import Run, show
+from benchmarks.model_suites import Subject
+from benchmarks.results import Results, Row, metrics, show_suites
 from benchmarks.table_methods import pyod
 from benchmarks.table_tasks import files
 
@@ -92,7 +94,7 @@ def simulated_false_alarms(steps: int) -> list[float]:
     return np.mean(rates, axis=0).tolist()
 
 
-def held_out_class(run: Run, name: str) -> dict[str, Row | None]:
+def held_out_class(run: Run, name: str) -> Subject:
     archive = np.load(run.data / "series" / f"{name}.npz")
     values, labels, train = (torch.tensor(archive["X"], dtype=torch.float32), archive["y"], archive["split"] == "train")
     odd = labels == np.random.default_rng(0).choice(np.unique(labels))
@@ -101,22 +103,19 @@ def held_out_class(run: Run, name: str) -> dict[str, Row | None]:
     stride = 1 + values.shape[2] // 100
     model = tcn(values.shape[1], len(np.unique(labels)) - 1, 4 * stride, stride, 32)
     epochs = max(2, (100 if run.quick else 600) * 32 // len(sets["train"]))
-    return trained_subject(run, f"UCR {name}", model, sets, labels[train & ~odd], epochs).judge(run, "held out")
+    return trained_subject(run, f"UCR {name}", model, sets, labels[train & ~odd], epochs)
 
 
 def main(run: Run) -> None:
-    results = {}
-    for source in ("skab", "nab"):
-        found = list(streams(run, source))
-        results[source.upper()] = {
-            method: mean_of(
-                run.cached((source, name, method, seed), evaluate, method, table, start, seed)
-                for name, table, start in found
-                for seed in range(3 if method in THREE_SEEDS and not run.quick else 1)
-            )
-            for method in METHODS
-        }
-    show_suites("Sensor streams, point by point", results)
+    results = {"SKAB": Results(), "NAB": Results()}
+    for source, found in results.items():
+        for half, (name, table, start) in run.halved(streams(run, source.lower())):
+            for method in METHODS:
+                cache = run if method.startswith("rangead") else run.of_peers
+                seeds = run.seeds if method in THREE_SEEDS else [0]
+                rows = (cache.cached((source, name, method, s), evaluate, method, table, start, s) for s in seeds)
+                found.add(half, name, method, rows)
+    show_suites(run, "Sensor streams, point by point", results)
     long = [path for path in files(run, "series", "*/*.csv") if path.parent.name == "nab" or "free" in path.name]
     rates = [
         [
@@ -135,16 +134,7 @@ def main(run: Run) -> None:
         ["steps of history", "noise", "a wave", "autoregression (0.9)"],
         [[f"{steps:,}", *rates] for steps, rates in simulated.items() if rates],
     )
-    sets = [
-        result
-        for path in files(run, "series")
-        if (result := run.cached(("ucr", path.stem), held_out_class, run, path.stem))
-    ]
-    show_suites(
-        "Whole series",
-        {
-            "UCR, a class held out": {
-                name: mean_of(result.get(name) for result in sets) for name in (sets[0] if sets else ())
-            }
-        },
-    )
+    whole = Results()
+    for half, path in run.halved(files(run, "series")):
+        held_out_class(run, path.stem).judge(run, SUITE, whole, half)
+    show_suites(run, "Whole series", {"UCR, a class held out": whole})

@@ -2,6 +2,7 @@
 
 import tracemalloc
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -11,12 +12,12 @@ import torch
 
 import rangead
 from benchmarks import plots
-from benchmarks.harness import Run, mean_of
+from benchmarks.harness import Run
 from benchmarks.paper import EPOCHS, at_width
 from benchmarks.speed_models import Table, mlp
 from benchmarks.table_methods import OURS, PEERS, PYOD, pyod_detector
-from benchmarks.table_tasks import SUITES, tasks
-from benchmarks.tables import per_task
+from benchmarks.table_tasks import tasks
+from benchmarks.tables import compare
 from benchmarks.timing import duration, medians, once, process
 
 COLUMNS, TEST_ROWS = 50, 5386  # the means of the paper's tables
@@ -100,21 +101,22 @@ def estimator(run: Run) -> Table:
 
 def paper_times(run: Run) -> Table:
     """Every method on the smallest of the paper's tables, for the plot of AUROC against time."""
-    found = list(tasks(run, SUITES[0]))
+    found = list(tasks(run, "paper tables"))
     methods = {"rangead": OURS["rangead"]} | {
         f"paper, width {width}": at_width(width, epochs) for width, epochs in EPOCHS.items()
     }
     methods |= {name: PEERS[name] for name in PYOD}
-    cached = per_task(Run(run.data, run.cache, run.plots, run.quick, only="^$"), SUITES[0], found, methods)
+    results = compare(replace(run, only="^$"), "paper tables", found, methods)
+    cached = results.means(results.tasks())
     small, points = sorted(found, key=lambda task: len(task.train))[:1], {}
     for name, method in methods.items():
-        if all(cached[name]):
+        if name in cached:
             fits = [once(method, task.train, task.target, 0) for task in small]
             scoring = [
                 medians(partial(scorer, task.normal), seconds=0.1, least=1)[0]
                 for (_, scorer), task in zip(fits, small, strict=True)
             ]
-            points[name] = (mean_of(cached[name])["auroc"], np.mean(scoring), np.mean([taken for taken, _ in fits]))
+            points[name] = (cached[name]["auroc"], np.mean(scoring), np.mean([taken for taken, _ in fits]))
     plots.times(run, points)
     return [[name, point[0], duration(point[1]), duration(point[2])] for name, point in points.items()]
 
