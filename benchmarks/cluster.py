@@ -4,7 +4,7 @@ import rangead
 from benchmarks.harness import Run, show
 from benchmarks.speed_tables import numbers, write_rows
 from benchmarks.timing import once
-from rangead.fitting.loop import MOST_ROWS, SAMPLE_BYTES
+from rangead.fitting.shard import MOST_ROWS, SAMPLE_BYTES
 
 
 def measure(run: Run) -> list[list]:

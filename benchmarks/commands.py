@@ -10,6 +10,8 @@ import polars as pl
 import rangead
 from benchmarks.harness import Run, show
 from benchmarks.results import metrics
+from benchmarks.table_methods import pyod
+from benchmarks.table_tasks import split
 
 
 def command(*words: object) -> None:
@@ -47,31 +49,50 @@ def first_reasons(table: pl.DataFrame) -> list[object]:
     return [len(rest), len(hits), float(np.mean(hits))]
 
 
-def main(run: Run) -> None:
-    def read(name: str) -> pl.DataFrame:
-        return pl.read_csv(run.data / "csv" / f"{name}.csv", infer_schema_length=None, try_parse_dates=True)
+def read(run: Run, name: str) -> pl.DataFrame:
+    return pl.read_csv(run.data / "csv" / f"{name}.csv", infer_schema_length=None, try_parse_dates=True)
 
-    folder, traffic = run.path("csv", "files").parent, read("nsl_kdd_train").filter(label="normal")
-    attacks = scored(folder, traffic, read("nsl_kdd_test"), "--ignore", "label")
-    normal, odd = attacks.filter(label="normal"), attacks.filter(pl.col("label") != "normal")
-    taxis = read("taxis").sort("pickup")
-    later = scored(folder, taxis[:4000], taxis[4000:])
-    results = [
-        metrics(normal["score"], odd["score"])["auroc"],
-        odd["is_anomaly"].mean(),
-        normal["is_anomaly"].mean(),
-        later["is_anomaly"].mean(),
-    ]
-    show(
-        "The commands",
-        ["NSL-KDD AUROC", "attacks flagged", "normal rows flagged", "later taxi rides flagged"],
-        [results],
+
+def nsl_kdd(run: Run) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """The normal rows of its training part, and its test part."""
+    return read(run, "nsl_kdd_train").filter(label="normal"), read(run, "nsl_kdd_test")
+
+
+def attacks(run: Run, seed: int) -> list[float]:
+    found = scored(run.path("csv", "files").parent, *nsl_kdd(run), "--ignore", "label", "--seed", str(seed))
+    normal, odd = found.filter(label="normal"), found.filter(pl.col("label") != "normal")
+    return [odd["is_anomaly"].mean(), normal["is_anomaly"].mean(), *metrics(normal["score"], odd["score"]).values()]
+
+
+def isolation_forest(run: Run, seed: int) -> list[float]:
+    """On the same columns, with its threshold at 1% of a fifth of the normal rows."""
+    traffic, test = nsl_kdd(run)
+    rows = pl.concat([traffic, test]).drop("label").to_dummies(pl.selectors.string()).to_numpy().astype(float)
+    train, held = split(rows[: len(traffic)], 0.8)
+    scores, odd = (
+        (scorer := pyod("IForest", train, None, seed))(rows[len(traffic) :]),
+        (test["label"] != "normal").to_numpy(),
     )
+    flags = scores > np.quantile(scorer(held), 0.99)
+    return [flags[odd].mean(), flags[~odd].mean(), *metrics(scores[~odd], scores[odd]).values()]
+
+
+def main(run: Run) -> None:
+    rows = []
+    for name, method in {"rangead": attacks, "IForest": isolation_forest}.items():
+        found = np.array(
+            [run.cached(("NSL-KDD", name, seed), method, run, seed) for seed in range(1 if run.quick else 5)]
+        )
+        rows.append([name, *(f"{each.mean():.3f} ({each.min():.3f} to {each.max():.3f})" for each in found.T)])
+    show("NSL-KDD, five seeds", ["", "attacks flagged", "normal test rows flagged", "caught at 1%", "AUROC"], rows)
+    taxis, traffic = read(run, "taxis").sort("pickup"), nsl_kdd(run)[0]
+    later = scored(run.path("csv", "files").parent, taxis[:4000], taxis[4000:])
+    show("Taxi rides", ["later rides flagged"], [[later["is_anomaly"].mean()]])
     tables = {
         "nsl_kdd": traffic.drop("label"),
         "taxis": taxis,
-        "titanic": read("titanic"),
-        "penguins": read("penguins_raw"),
+        "titanic": read(run, "titanic"),
+        "penguins": read(run, "penguins_raw"),
     }
     tables["wine_quality"] = pl.DataFrame(
         np.load(run.data / "regression" / "wine_quality_white.npz")["X"].astype(float)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,9 @@ import torch
 from river.drift import ADWIN, KSWIN
 
 import rangead
-from benchmarks import images
+from benchmarks import images, mlp
 from benchmarks.harness import Run, show
+from benchmarks.table_tasks import Task, split
 
 STREAMS, BEFORE, AFTER = 20, 500, 2000
 # Each peer gets the most sensitive of these settings that raises no more false alarms than ours.
@@ -49,16 +51,32 @@ def gas(run: Run) -> Change:
     return of_table(table["X"], table["y"], early, lambda *_: np.flatnonzero(~early)[:AFTER])
 
 
+def with_a_tenth(new: np.ndarray, random: np.random.Generator, normal: np.ndarray) -> np.ndarray:
+    return np.where(random.random(AFTER) < 0.1, random.choice(new, AFTER), random.choice(normal, AFTER))
+
+
 def new_class(run: Run, name: str) -> Change:
     table = np.load(run.data / "multiclass" / f"{name}.npz")
     new = table["y"] == 0
+    return of_table(table["X"], table["y"], ~new, partial(with_a_tenth, np.flatnonzero(new)))
 
-    def mixed(random: np.random.Generator, normal: np.ndarray) -> np.ndarray:
-        return np.where(
-            random.random(AFTER) < 0.1, random.choice(np.flatnonzero(new), AFTER), random.choice(normal, AFTER)
-        )
 
-    return of_table(table["X"], table["y"], ~new, mixed)
+def new_letters(run: Run) -> Change:
+    """On a user's own MLP, which was trained without three of the letters."""
+    table = np.load(run.data / "multiclass" / "letter.npz")
+    new = np.isin(table["y"], np.random.default_rng(0).choice(26, 3, replace=False))
+    train, test = split(np.flatnonzero(~new), 0.7)
+    model, sets, _ = mlp.trained(
+        run, Task("letters", "", table["X"][train], table["y"][train], table["X"][test], table["X"][new])
+    )
+    guard, rows = (
+        rangead.fit(model, sets["train"], calibration=sets["calibration"]),
+        torch.cat([sets["test"], sets["new class"]]),
+    )
+    with torch.no_grad():
+        logits, report = guard(rows)
+    changed = partial(with_a_tenth, np.arange(len(test), len(rows)), normal=np.arange(len(test)))
+    return Change(guard, report.numpy(), logits.softmax(1).amax(1).numpy(), np.arange(len(test)), changed)
 
 
 def fading_noise(run: Run) -> Change:
@@ -124,6 +142,7 @@ def delays(make: Callable[..., Change], *arguments: Any) -> dict[str, list[float
 def main(run: Run) -> None:
     changes = {"gas sensors, batch by batch": (gas, run)}
     changes |= {f"{name}, 10% of a new class": (new_class, run, name) for name in ("pendigits", "letter", "satimage")}
+    changes["an MLP on letter, 10% of three new letters"] = (new_letters, run)
     changes["noise fading into Imagenette"] = (fading_noise, run)
     rows = []
     for title, arguments in list(changes.items())[: 1 if run.quick else None]:

@@ -61,15 +61,15 @@ def of_tokens():
 
 
 def of_table():
-    def fit(seed=0, max_rows=None, **options):
-        return rangead.RangeAD(random_state=seed, **options).fit(orders(), orders()["express"])
+    def fit(seed=0, max_rows=None, anomalies=None, **options):
+        return rangead.RangeAD(random_state=seed, **options).fit(orders(), orders()["express"], anomalies)
 
     return Kind(fit, lambda rows: orders(rows + 1, seeds())[:rows], lambda t: changed(t, len(t) - 1, price=np.inf))
 
 
 def of_series():
     return Kind(
-        lambda **options: rangead.SeriesDetector("time", **options).fit(sensors(1500)),
+        lambda anomalies=None, **options: rangead.SeriesDetector("time", **options).fit(sensors(1500), anomalies),
         lambda rows: sensors(rows, seeds()),
         lambda table: changed(table, len(table) - 1, flow=None),
     )
@@ -201,3 +201,37 @@ def test_the_page_counts_the_flags(kind, tmp_path):
     page = (tmp_path / "page.html").read_text()
     assert re.search(r"<strong>(\d+) of 60<", page)[1] == str(int(guard.report(data).is_anomaly.sum()))
     assert "ROC: area 1.000" in page and "<article" in page
+
+
+def test_another_rate_needs_no_data(kind, method):
+    guard, normal = kind.fit(method=method), kind.normal(1500)
+    before = guard.report(normal).numpy()
+    after = guard.calibrate(false_alarm_rate=0.2).report(normal).numpy()
+    assert after.score.tolist() == before.score.tolist() and after.p_value.tolist() == before.p_value.tolist()
+    assert after.is_anomaly.tolist() == (after.p_value <= 0.2 + 1e-6).tolist() and guard.false_alarm_rate_ <= 0.2
+    with pytest.raises(ValueError, match="needs 99,999 calibration rows"):
+        guard.calibrate(false_alarm_rate=1e-5)
+    with pytest.raises(ValueError, match="Without data"):
+        guard.calibrate(confidence=0.9)
+
+
+def test_evaluate(kind):
+    guard, normal = kind.fit(), kind.normal(300)
+    found = guard.evaluate(normal, kind.spoil(kind.normal(1)))
+    assert (found.false_alarms.flagged, found.false_alarms.total) == (guard.report(normal).is_anomaly.sum(), 300)
+    assert found.anomalies.share == 1 and len(found.faults) >= 4 and all(name in str(found) for name in found.faults)
+    with pytest.raises(ValueError, match="no rows"):
+        guard.evaluate(normal[:0])
+
+
+def test_known_anomalies_are_learnt_and_saved(kind, tmp_path):
+    known = kind.normal(10)
+    plain, told = kind.fit(), kind.fit(anomalies=known)
+    told.save(tmp_path / "guard")
+    assert_same_report(kind.load(tmp_path / "guard").report(known), told.report(known), 0)
+    assert told.report(known).p_value.mean() < plain.report(known).p_value.mean() - 0.05
+    assert told.false_alarm_rate_ == plain.false_alarm_rate_
+    with pytest.raises(ValueError, match="cannot learn from anomalies"):
+        kind.fit(method="paper", anomalies=known)
+    with pytest.raises(ValueError, match=r"no rows|0 sample"):
+        kind.fit(anomalies=known[:0])

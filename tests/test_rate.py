@@ -73,6 +73,20 @@ def test_tables(name):
     assert_holds(rates)
 
 
+@pytest.mark.parametrize("rows", [50, 150, 600])
+def test_with_few_rows_all_of_them_set_the_threshold(rows):
+    """One hold-out of a fifth would leave the real rate several times as unsure."""
+    rates, stated = [], []
+    for seed in range(FITS):
+        random = np.random.default_rng(seed)
+        guard = rangead.RangeAD(random_state=seed, max_neurons=60).fit(clumps(random, rows))
+        rates.append(guard.report(clumps(random, 3000)).is_anomaly.mean())
+        stated.append(guard.false_alarm_rate_)
+    rate = {50: 1 / 51, 150: 0.01, 600: 0.01}[rows]
+    assert set(stated) == {rate} and 0.5 * rate < np.mean(rates) < 1.3 * rate
+    assert np.std(rates) < 1.3 * np.sqrt(rate / (rows if rows != 150 else 99))
+
+
 def test_rows_that_differ_in_an_identifier_only_are_copies():
     table = pl.DataFrame(clumps(np.random.default_rng(0), 500).repeat(10, axis=0)).with_row_index("line_id")
     assert "ranges from 401 rows" in rangead.RangeAD().fit(table).summary()

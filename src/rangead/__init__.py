@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from rangead.api import load as load
     from rangead.detector.report import Report as Report
     from rangead.drift import DriftAlarm as DriftAlarm
+    from rangead.evaluation import Evaluation as Evaluation
     from rangead.explanations.explanation import Explanation as Explanation
     from rangead.guard import Guard as Guard
     from rangead.onnx.monitor import OnnxMonitor as OnnxMonitor
@@ -26,7 +27,7 @@ else:
         fit="api", fit_tokens="api", load="api", Report="detector.report", DriftAlarm="drift",
         Explanation="explanations.explanation", Guard="guard", OnnxMonitor="onnx.monitor",
         write_report="page.page", SeriesDetector="series.detector", RangeAD="tables.estimator",
-        Monitor="torch.monitor", TokenMonitor="torch.tokens",
+        Evaluation="evaluation", Monitor="torch.monitor", TokenMonitor="torch.tokens",
     )  # fmt: skip
     _ABSENT = tuple(extra for extra in ("onnx", "torch") if not find_spec(extra))
     __all__ = [name for name, home in _HOMES.items() if not home.startswith(_ABSENT)]

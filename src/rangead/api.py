@@ -32,6 +32,7 @@ _GUARDS = dict(
 class FitOptions(Options, total=False):
     layers: Layers
     calibration: Any
+    anomalies: Any
     shards: int | None
 
 
@@ -66,6 +67,8 @@ def fit(model: Any, normal_data: Any, **options: Unpack[FitOptions]) -> Any:
         contamination: Instead, flag this share of the calibration rows.
         calibration: Normal data that sets the threshold; best is data that the model was not
             trained on. Without it, a random share of `normal_data` is held out.
+        anomalies: Inputs that are known to be bad, in any form of `normal_data`. Ten are enough to
+            catch more of their kind. The false-alarm rate stays as it is.
         max_neurons: Watch at most this many neurons.
         max_rows: Rows to keep in memory; by default those that fit in 256 MB.
         shards: For a Ray dataset, the tasks to fit in; by default one for each core or GPU.

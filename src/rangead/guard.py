@@ -7,8 +7,9 @@ from typing import Any, ClassVar, Generic, Self, Unpack
 import numpy as np
 
 from rangead.detector import Array, Detector, Features, Report
+from rangead.evaluation import Evaluation, evaluate
 from rangead.explanations import Explanation, Reason, blame
-from rangead.fitting import Fitted, Settings, ThresholdOptions, calibrated, with_share_flagged
+from rangead.fitting import Fitted, Settings, ThresholdOptions, calibrated, measure, with_rate, with_share_flagged
 from rangead.format import archive
 from rangead.source import Source
 from rangead.support.atomic import PathLike
@@ -82,18 +83,31 @@ class Guard(Generic[Array]):
         batches = self.batches(data, "Explaining")
         return [found for batch in batches for found in self.explain_batch(batch)]
 
-    def calibrate(self, data: Any, **threshold: Unpack[ThresholdOptions]) -> Self:
+    def evaluate(self, normal: Any, anomalies: Any = None) -> Evaluation:
+        """Measure the false alarms on `normal` data that `fit` has not seen, and what the alarm catches.
+
+        It makes faults that suit the input from up to 200 of the normal ones, and tries any real `anomalies`.
+        """
+        real = None if anomalies is None else self.batches(anomalies, "Scoring anomalies")
+        return evaluate(self.fitted, self.batches(normal, "Evaluating"), real)
+
+    def calibrate(self, data: Any = None, **threshold: Unpack[ThresholdOptions]) -> Self:
         """Set a new threshold from normal data that `fit` has not seen. The ranges stay.
 
         With no option, the threshold is of the kind that was asked for before. With
         `contamination`, `data` is a sample of real traffic with that share of anomalies.
+        Without `data`, the calibration scores that the guard holds give another `false_alarm_rate`.
         """
         source, settings = self.source, self.fitted.settings.with_threshold(threshold)
-        features = self.features(data, "Calibrating")
-        if share := threshold.get("contamination"):
+        features = () if data is None else self.features(data, "Calibrating")
+        if data is None:
+            if {name for name, value in threshold.items() if value is not None} != {"false_alarm_rate"}:
+                raise ValueError("Without data, calibrate takes a false_alarm_rate and nothing else.")
+            detector = with_rate(self.detector, settings)
+        elif share := threshold.get("contamination"):
             detector = with_share_flagged(self.detector, source, features, share)
         else:
-            detector = calibrated(self.detector, source, features, settings)
+            detector = calibrated(self.detector, source, measure(self.detector, source, features), settings)
         self._adopt(replace(self.fitted, detector=detector, settings=settings))
         return self
 

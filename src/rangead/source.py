@@ -9,6 +9,7 @@ import numpy as np
 
 from rangead.detector import Detector, Features, Tap
 from rangead.explanations import Explanation, Reason, Usual, explain_features, usual_range
+from rangead.faults import Trial
 from rangead.kernels.threads import default_threads
 
 # Has a length, and gives some of its inputs for a slice, a mask or a list of numbers.
@@ -56,6 +57,11 @@ class Source(ABC, Generic[Batch]):
         """Where each of the user's columns starts in `column_values`, unless each has just one."""
         return None
 
+    @property
+    def unseen(self) -> list[str]:
+        """The user's columns that no view reads."""
+        return []
+
     def pieces(self, batch: Batch) -> Sequence[Batch]:
         """A batch in sizes whose features are fit to be held at once."""
         return (batch,)
@@ -89,6 +95,14 @@ class Source(ABC, Generic[Batch]):
             [Reason(f"x{i}", float(row[i]), usual_range(row[i], low[i], high[i])) for i in top[top >= 0]]
             for row, top in zip(rows, blamed, strict=True)
         ]
+
+    def faults(self, normal: Sequence[Batch], random: np.random.Generator) -> Iterator[Trial]:
+        """Faults that suit this kind of input, made from some batches that were `kept`."""
+        return iter(())
+
+    def kept(self, batch: Batch, inputs: np.ndarray) -> Batch:
+        """Some inputs, to make faults from once the batch is gone."""
+        return batch[inputs]
 
     def as_given(self, batch: Batch) -> dict[str, Any] | np.ndarray:
         """The first input, to show to a person: its cells, or its first array."""

@@ -157,3 +157,36 @@ def test_help_loads_nothing_heavy():
 def test_demo(cli):
     assert "the unseen digit" in cli("demo").out
     assert Path("rangead-demo.html").read_text().count("<img") == 48
+
+
+def test_another_rate_with_no_refit(cli, fitted):
+    orders(2000, seed=2).write_csv("more.csv")
+    saved = Path("guard").read_bytes()
+    summary = json.loads(cli("score", "guard", "more.csv", "-o", "out.csv", "--json", "--false-alarm-rate", 0.1).out)
+    out = pl.read_csv("out.csv")
+    assert summary["false_alarm_rate"] == 0.1 and 120 < summary["anomalies"] < 280
+    assert out["is_anomaly"].equals(out["p_value"] <= 0.100001) and out["is_anomaly"].equals(
+        out["reasons"].is_not_null()
+    )
+    assert Path("guard").read_bytes() == saved
+    assert "needs 9,999 calibration rows" in cli("score", "guard", "more.csv", "--false-alarm-rate", 1e-4, code=1).err
+    assert "false_alarm_rate must be" in cli("score", "guard", "more.csv", "--false-alarm-rate", 5, code=1).err
+
+
+def test_known_anomalies_and_evaluate(cli):
+    orders(1500).write_csv("normal.csv")
+    orders(500, seed=1).write_csv("more.csv")
+    bad = orders(6000, seed=2).filter(pl.col("quantity") > 6, city="Lyon", express=True)
+    bad[:10, ::-1].write_csv("known.csv", separator=";", decimal_comma=True)
+    bad[10:].write_csv("bad.csv")
+    caught = []
+    for told in ((), ("--anomalies", "known.csv")):
+        cli("fit", "normal.csv", "-o", "guard", "--false-alarm-rate", 0.05, *told)
+        found = json.loads(cli("evaluate", "guard", "more.csv", "--anomalies", "bad.csv", "--json").out)
+        assert found["false_alarms"]["share"] < 0.09
+        caught.append(found["anomalies"]["share"])
+    assert caught[0] < 0.3 and caught[1] > 0.7
+    assert "a typo" in cli("evaluate", "guard", "more.csv").out
+    assert "is an input" in cli("fit", "normal.csv", "-o", "known.csv", "--anomalies", "known.csv", code=1).err
+    bad.drop("price").write_csv("known.csv")
+    assert "'price'" in cli("fit", "normal.csv", "-o", "guard", "--anomalies", "known.csv", code=1).err

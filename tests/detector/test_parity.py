@@ -55,14 +55,26 @@ def oracle(detector, row):
     for view in detector.views:
         runs = [row[start:stop] for start, stop in view.runs]
         values = np.concatenate([run / (math.hypot(*run) if view.length_floor else 1) for run in runs])
-        point = (values - view.centre) @ view.matrix[:, : len(values)]
-        group = np.argmax((values - view.centre) @ view.matrix[:, len(values) :] + view.bias)
+        values = (curves(values, view.ramps) if view.ramps.size else values) - view.centre
+        point = values @ view.matrix[:, : view.mapped] if view.mapped else values
+        group = np.argmax(values @ view.matrix[:, view.mapped :] + view.bias)
         bottom, top = view.low[group], view.high[group]
-        if top.max() < 1e29:  # the group with the highest lead is the nearest one
-            assert group == np.linalg.norm(point - (view.low + view.high) / 2, axis=1).argmin()
-        penalties.append(np.mean([max(a - x, x - b, 0) ** 2 for x, a, b in zip(point, bottom, top, strict=True)]))
-    return count, sum(
-        weight * math.log1p(penalty / unit) for penalty, (weight, unit) in zip(penalties, detector.fusion, strict=True)
+        if max(top.max(), -bottom.min()) < 1e29:  # the group with the highest lead is the nearest one
+            squares = np.square(point - (view.low + view.high) / 2).sum(axis=1)
+            assert squares[group] <= squares.min() + 0.003 * abs(view.bias).max() + 1e-9
+        beyond = [max(a - x, x - b, 0) for x, a, b in zip(point, bottom, top, strict=True)]
+        penalties.append(np.mean(np.power(beyond, 1 + view.squared)))
+    fusion = detector.fusion
+    assert not len(fusion.edges)
+    return count, (1 + curves(np.log1p(penalties / fusion.units), fusion.ramps) @ fusion.weights) ** fusion.power - 1
+
+
+def curves(values, ramps):
+    return np.array(
+        [
+            sum(slope * min(max(value - start, low), high) for start, low, high, slope in pieces)
+            for value, pieces in zip(values.tolist(), ramps.T.tolist(), strict=True)
+        ]
     )
 
 
@@ -93,15 +105,18 @@ def by_onnx(detector, rows):
     st.sampled_from(["auto", "paper"]),
     st.integers(20, 400),
     st.sampled_from([0, 1, 5]),
+    st.booleans(),
 )
-def test_backends_agree_with_the_oracle(backend, shapes, method, count, outputs):
+def test_backends_agree_with_the_oracle(backend, shapes, method, count, outputs, knows):
     taps, options = ([Tap(str(i), width, width, pooled) for i, (width, pooled) in enumerate(shapes)], Settings(method))
     taps += [Tap("head", outputs, outputs, role="logits")] if outputs else []
     source = Given()
     source.taps = options.method.prepare(taps, None)
     random, size = np.random.default_rng(count), Layout(source.taps).size
     normal = random.normal(1, 1, (count, size)).astype(np.float32)
-    detector = fit_source(source, normal, options).detector
+    normal[:, 0] = normal[:, 0].round()
+    known = normal[:5] + 1 if knows and method == "auto" else None
+    detector = fit_source(source, normal, options, known=known).detector
     rows = (random.normal(1, 1, (53, size)) * np.linspace(0.8, 3, 53)[:, None]).astype(np.float32)
     rows[:3, 0] = [np.nan, np.inf, -np.inf]
     counts, scores = np.array([oracle(detector, row.astype(float)) for row in rows]).T

@@ -1,12 +1,9 @@
 """`rangead fit`."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from rangead.cli.guards import inspect_guard, show
+from rangead.cli.guards import inspect_guard, model_inputs, show
 from rangead.files import CellReader, Spelling, TableFile, name_key, without_totals
 from rangead.fitting import Settings
 from rangead.series.fitting import fit_series
@@ -18,6 +15,7 @@ from rangead.tables.training import TableOptions
 
 def fit_file(
     file: TableFile,
+    known: TableFile | None,
     output: Path,
     target: str | None,
     time: str | None,
@@ -35,10 +33,10 @@ def fit_file(
         raise ValueError(f"{file.paths[0]} has a header and no rows.")
     if sample and len(table) < sample.seen:
         note(f"Fitted on a random {len(table):,} of the {sample.seen:,} rows.")
-    table, known = without_totals(table), set(map(name_key, table.columns))
+    table, present = without_totals(table), set(map(name_key, table.columns))
     # Commas separate names, unless a column has them in its own.
     ignore, keep = (
-        tuple(part.strip() for name in names for part in ([name] if name_key(name) in known else name.split(",")))
+        tuple(part.strip() for name in names for part in ([name] if name_key(name) in present else name.split(",")))
         for names in about_columns[:2]
     )
     kinds, missing = dict[str, Any](map(_pair, about_columns[2])), dict[str, list[str]]()
@@ -47,23 +45,22 @@ def fit_file(
     options = TableOptions.of(ignore, keep, kinds, missing)
     if passed_over := file.passed_over_text():
         note(passed_over)
-    fitted = (
-        fit_series(table, time, settings, options, cells)
-        if time
-        else fit_table(table, target, settings, options, cells)
-    )
+    # It is read by a reader of its own, so that its spelling does not become the guard's.
+    anomalies = known and concatenate(list(known.batches(CellReader(Spelling()), table.columns, "Reading anomalies")))
+    if time:
+        fitted = fit_series(table, time, settings, options, cells, anomalies)
+    else:
+        fitted = fit_table(table, target, settings, options, cells, anomalies=anomalies)
     RowGuard.of(fitted).save(output)
     inspect_guard(output, as_json)
 
 
-def fit_onnx_file(model: Path, paths: Sequence[Path], output: Path, settings: Settings, as_json: bool) -> None:
+def fit_onnx_file(
+    model: Path, file: TableFile, known: TableFile | None, output: Path, settings: Settings, as_json: bool
+) -> None:
     from rangead.onnx.monitor import OnnxMonitor
 
-    data, *others = paths
-    if others or data.suffix.lower() not in (".npy", ".npz"):
-        raise ValueError(f"With --model, {data} must be one .npy file, or one .npz with an array for each input.")
-    arrays = np.load(data, mmap_mode="r")
-    monitor = OnnxMonitor.fit(model, arrays if isinstance(arrays, np.ndarray) else dict(arrays), **settings.options)
+    monitor = OnnxMonitor.fit(model, model_inputs(file), anomalies=known and model_inputs(known), **settings.options)
     monitor.export_onnx(output) if output.suffix.lower() == ".onnx" else monitor.save(output)
     show("onnx", monitor.source.plan, monitor.detector, settings, as_json=as_json)
 

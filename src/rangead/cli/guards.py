@@ -1,14 +1,17 @@
-"""Commands that need only a saved guard."""
+"""`rangead inspect`, `evaluate` and `export`, and opening a saved guard."""
 
 import json
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from rangead.detector import Detector
 from rangead.drift import DriftAlarm
+from rangead.files import TableFile
 from rangead.fitting import Settings
 from rangead.format import archive
-from rangead.guard import summarise
+from rangead.guard import Guard, summarise
 from rangead.models.plan import Plan
 from rangead.series.detector import SeriesDetector
 from rangead.series.source import SeriesSource
@@ -21,6 +24,34 @@ def open_for_rows(path: Path) -> RowGuard:
     if kind not in ("table", "series"):
         raise ValueError(f"{path} is not the guard of a table or a series. Open it in Python, with rangead.load.")
     return (RowGuard if kind == "table" else SeriesDetector).load(path)
+
+
+def model_inputs(file: TableFile) -> Any:
+    data, *others = file.paths
+    if others or data.suffix.lower() not in (".npy", ".npz"):
+        raise ValueError(f"With --model, {data} must be one .npy file, or one .npz with an array for each input.")
+    arrays = np.load(data, mmap_mode="r")
+    return arrays if isinstance(arrays, np.ndarray) else dict(arrays)
+
+
+def evaluate_guard(
+    path: Path, model: Path | None, normal: TableFile, anomalies: TableFile | None, rate: float | None, as_json: bool
+) -> None:
+    guard: Guard[Any]
+    if model:
+        from rangead.onnx.monitor import OnnxMonitor
+
+        guard, normal, anomalies = (
+            OnnxMonitor.load(path, model),
+            model_inputs(normal),
+            anomalies and model_inputs(anomalies),
+        )
+    elif archive.kind_of(path) == "onnx":
+        raise ValueError(f"{path} guards an ONNX model. Pass that with --model.")
+    else:
+        guard = open_for_rows(path)
+    found = (guard if rate is None else guard.calibrate(false_alarm_rate=rate)).evaluate(normal, anomalies)
+    print(json.dumps(found.to_dict()) if as_json else found)
 
 
 def inspect_guard(path: Path, as_json: bool) -> None:

@@ -12,6 +12,7 @@ from time import sleep
 import typer
 from typer import Argument, Option
 
+from rangead.cli.reading import Opener, reads_tables
 from rangead.support.atomic import check_output
 from rangead.support.extras import require
 from rangead.version import __version__
@@ -32,14 +33,7 @@ GUARD = Argument(help="A guard saved by `rangead fit`.")
 DATA = Argument(help="CSV, TSV, JSON Lines, Parquet or Excel files, a pattern, a folder of Parquet, or - for a pipe.")
 OUTPUT = Option(..., "--output", "-o", help="The file to write.")
 JSON = Option(False, "--json", help="Print the summary as JSON.")
-ENCODING = Option("utf-8", help="The text encoding of a CSV file, such as cp1252 or utf-16.")
-SHEET = Option(None, help="The sheet to read, in a workbook with several.")
-DECIMAL = Option(None, help="The decimal mark, . or , where the file does not show it.")
-DAY_FIRST = Option(None, "--day-first/--month-first", help="How to read 01/02/2024, if in doubt.")
-TIMEZONE = Option(None, help="The zone, such as Europe/Berlin, whose clock shows the time of day.")
-NO_HEADER = Option(False, "--no-header", help="The first row is data. Columns go by position.")
-SKIP_LINES = Option(0, min=0, help="So many lines at the top are no part of the table.")
-MULTILINE = Option(False, "--multiline", help="Quoted cells span lines, even where those look like rows.")
+RATE = Option(None, help="Flag this share of normal rows, instead of the share that the guard was fitted for.")
 TIME_ORDERED = Option(False, "--time-ordered", help="The rows are in time order: test for drift too.")
 
 
@@ -55,7 +49,9 @@ def _options(_: bool = Option(False, "--version", callback=_show_version, help="
 
 
 @app.command()
+@reads_tables
 def fit(
+    table: Opener,
     data: list[Path] = DATA,
     output: Path = OUTPUT,
     target: str | None = Option(None, help="A column for the network to learn: classes or a number."),
@@ -65,71 +61,53 @@ def fit(
     missing: list[str] = Option([], help="COLUMN=VALUE, a value that stands for missing; COLUMN= if none does."),
     time: str | None = Option(None, help="Treat the rows as a sensor series, ordered by this column."),
     model: Path | None = Option(None, help="Guard this ONNX model; DATA is its inputs (.npy, .npz)."),
+    anomalies: list[Path] = Option([], help="A file of rows that are known to be bad. Ten are enough to help."),
     false_alarm_rate: float | None = Option(None, help="The share of normal rows to flag; 0.01."),
     confidence: float | None = Option(None, help="Make that rate a bound with this probability."),
     method: str = Option("auto", help="auto, or paper."),
     seed: int = Option(0, help="For the hold-out and the network."),
-    encoding: str = ENCODING,
-    sheet: str | None = SHEET,
-    decimal: str | None = DECIMAL,
-    day_first: bool | None = DAY_FIRST,
-    timezone: str | None = TIMEZONE,
-    no_header: bool = NO_HEADER,
-    skip_lines: int = SKIP_LINES,
-    multiline: bool = MULTILINE,
     as_json: bool = JSON,
 ) -> None:
     """Learn what is normal from a file of normal records."""
     from rangead.cli import fitting
-    from rangead.files import Spelling, TableFile
     from rangead.fitting import Settings
 
-    file = TableFile(
-        data, encoding, sheet, Spelling(decimal, day_first, timezone), not no_header, skip_lines, multiline
-    )
-    check_output(output, *file.paths, model)
+    file, known = table(data), table(anomalies) if anomalies else None
+    check_output(output, *file.paths, *(known.paths if known else ()), model)
     settings = Settings.of(dict(method=method, false_alarm_rate=false_alarm_rate, confidence=confidence, seed=seed))
     if (bool(target) + bool(time) + bool(model)) > 1 or (model and (ignore or keep or kind or missing)):
         raise typer.BadParameter("--target, --time and --model exclude each other; --model takes no columns.")
     if model:
-        fitting.fit_onnx_file(model, file.paths, output, settings, as_json)
+        fitting.fit_onnx_file(model, file, known, output, settings, as_json)
     else:
-        fitting.fit_file(file, output, target, time, (ignore, keep, kind, missing), settings, as_json)
+        fitting.fit_file(file, known, output, target, time, (ignore, keep, kind, missing), settings, as_json)
 
 
 @app.command()
+@reads_tables
 def score(
+    table: Opener,
     guard: Path = GUARD,
     data: list[Path] = DATA,
     output: Path | None = Option(
         None, "--output", "-o", help="A .csv, .tsv, .parquet, .xlsx or .jsonl file; else CSV is printed."
     ),
+    false_alarm_rate: float | None = RATE,
     time_ordered: bool = TIME_ORDERED,
     fail_on_anomaly: bool = Option(False, "--fail-on-anomaly", help="Exit with 3 on a flag or drift."),
     ray: bool = Option(False, "--ray", help="Score Parquet files on Ray, into a new folder."),
-    encoding: str = ENCODING,
-    sheet: str | None = SHEET,
-    decimal: str | None = DECIMAL,
-    day_first: bool | None = DAY_FIRST,
-    timezone: str | None = TIMEZONE,
-    no_header: bool = NO_HEADER,
-    skip_lines: int = SKIP_LINES,
-    multiline: bool = MULTILINE,
     as_json: bool = JSON,
 ) -> None:
     """Add score, p_value, is_anomaly and reasons to each row."""
     from rangead.cli.scoring import Run
-    from rangead.files import Spelling, TableFile
 
     if output is None and (as_json or ray):
         raise typer.BadParameter("--json and --ray need --output.")
     if ray and time_ordered:
         raise typer.BadParameter("--ray scores rows in no fixed order, so it cannot test drift.")
-    file = TableFile(
-        data, encoding, sheet, Spelling(decimal, day_first, timezone), not no_header, skip_lines, multiline
-    )
+    file = table(data)
     check_output(output, *file.paths, guard)
-    run = Run(guard, file, time_ordered, ray)
+    run = Run(guard, file, false_alarm_rate, time_ordered, ray)
     run.score(output)
     run.show(as_json)
     if run.found and fail_on_anomaly:
@@ -137,34 +115,43 @@ def score(
 
 
 @app.command()
+@reads_tables
 def report(
+    table: Opener,
     guard: Path = GUARD,
     data: list[Path] = DATA,
     output: Path = OUTPUT,
     labels: str | None = Option(None, help="A column that marks known anomalies; adds ROC curves."),
     normal_label: str | None = Option(None, help="Its value for normal rows; 0, false, no or normal."),
+    false_alarm_rate: float | None = RATE,
     time_ordered: bool = TIME_ORDERED,
-    encoding: str = ENCODING,
-    sheet: str | None = SHEET,
-    decimal: str | None = DECIMAL,
-    day_first: bool | None = DAY_FIRST,
-    timezone: str | None = TIMEZONE,
-    no_header: bool = NO_HEADER,
-    skip_lines: int = SKIP_LINES,
-    multiline: bool = MULTILINE,
     as_json: bool = JSON,
 ) -> None:
     """Write one HTML page about the rows: scores, top anomalies and their reasons."""
     from rangead.cli.scoring import Run
-    from rangead.files import Spelling, TableFile
 
-    file = TableFile(
-        data, encoding, sheet, Spelling(decimal, day_first, timezone), not no_header, skip_lines, multiline
-    )
+    file = table(data)
     check_output(output, *file.paths, guard)
-    run = Run(guard, file, time_ordered)
+    run = Run(guard, file, false_alarm_rate, time_ordered)
     run.report(output, labels, normal_label)
     run.show(as_json)
+
+
+@app.command()
+@reads_tables
+def evaluate(
+    table: Opener,
+    guard: Path = GUARD,
+    data: list[Path] = DATA,
+    anomalies: list[Path] = Option([], help="A file of rows that are known to be bad."),
+    model: Path | None = Option(None, help="The ONNX model of the guard; DATA is its inputs (.npy, .npz)."),
+    false_alarm_rate: float | None = RATE,
+    as_json: bool = JSON,
+) -> None:
+    """Show the false alarms on normal rows that the guard has not seen, and which faults it catches."""
+    from rangead.cli import guards
+
+    guards.evaluate_guard(guard, model, table(data), table(anomalies) if anomalies else None, false_alarm_rate, as_json)
 
 
 @app.command()

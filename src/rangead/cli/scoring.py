@@ -20,8 +20,10 @@ NORMAL_LABELS = ("0", "false", "normal")
 class Run:
     """A saved guard at work on a file, and its tally."""
 
-    def __init__(self, path: Path, file: TableFile, time_ordered: bool, ray: bool = False) -> None:
+    def __init__(self, path: Path, file: TableFile, rate: float | None, time_ordered: bool, ray: bool = False) -> None:
         self.guard, self.file = open_for_rows(path), file
+        if rate is not None:
+            self.guard.calibrate(false_alarm_rate=rate)
         if self.guard.source.window and (time_ordered or ray):
             option = "--ray" if ray else "--time-ordered"
             raise ValueError(f"{option} is for independent rows; the steps of a series are not independent.")

@@ -1,8 +1,10 @@
 """From features to a Report. A Detector is data only: it does not know what made it."""
 
+from rangead.detector.curves import FAR, no_ramps, ramps_through
 from rangead.detector.detector import Detector
-from rangead.detector.expression import Expression
+from rangead.detector.expression import Expression, FusionExpression
 from rangead.detector.features import Features
+from rangead.detector.fusion import Fusion
 from rangead.detector.lengths import Lengths
 from rangead.detector.packed import Packed
 from rangead.detector.report import Array, Report, TokenReport

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from rangead.detector.features import Features
+from rangead.detector.fusion import Fusion
 from rangead.detector.lengths import Lengths
 from rangead.detector.packed import Packed
 from rangead.detector.report import Report, TokenReport
@@ -17,7 +18,7 @@ from rangead.detector.views import View
 from rangead.format.schema import stored
 from rangead.kernels.threads import default_threads
 
-MAX_VIEWS = 8  # they are padded to one size, so a file with many more could exhaust the memory
+MAX_VIEWS = 15  # with the raw ranges, their penalties fill one vector of the kernel
 UNCALIBRATED = Threshold(np.zeros(1, np.float32), 0.0)
 
 
@@ -31,17 +32,17 @@ class Detector:
     borders: np.ndarray  # [low or high, feature]
     scale: np.ndarray  # [below or above, feature]: 1 / the distance from the mean to that border
     views: tuple[View, ...]
-    fusion: np.ndarray  # [the raw ranges, then each view; weight or unit]
+    fusion: Fusion | None  # of the raw ranges, then each view
     ceiling: float  # the top score, which a row with NaN or infinity gets
     threshold: Threshold = UNCALIBRATED
     position_threshold: Threshold | None = None  # for single rows, where an input has many
-    lengths: Lengths | None = None
+    lengths: Lengths | None = None  # for the score as a whole: of a text's tokens, or after a short history
 
     def __post_init__(self) -> None:
         # The kernels do not check bounds, and these arrays may come from a file.
         size = self.layout.size
-        found = (self.borders.shape, self.scale.shape, self.fusion.shape)
-        expected = ((2, size), (2, size), (len(self.views) + self.fused, 2))
+        found = (self.borders.shape, self.scale.shape, len(self.fusion.weights) if self.fusion else 1)
+        expected = ((2, size), (2, size), 1 + len(self.views))
         in_range = all(view.runs.max() <= size for view in self.views)
         if not self.taps or len(self.views) > MAX_VIEWS or found != expected or not in_range:
             raise ValueError(f"the detector's arrays do not fit its {size} features")
@@ -52,7 +53,7 @@ class Detector:
 
     @property
     def fused(self) -> bool:
-        return len(self.fusion) > 0
+        return self.fusion is not None
 
     @cached_property
     def layout(self) -> Layout:
@@ -65,7 +66,7 @@ class Detector:
 
     def judge(self, features: Features, threads: Callable[[], int] = default_threads) -> Report[np.ndarray]:
         """An input's score is the mean over its rows, standardised for its length."""
-        rows = self.packed.judge(features.values, threads, np.asarray)
+        rows = self.packed.judge(features.values, threads, np.asarray, features.lengths)
         if self.lengths is None or features.lengths is None:
             return rows
         ceiling, mean = self.lengths.ceiling, features.means(rows.score)

@@ -10,15 +10,19 @@ from typing import Any
 import numpy as np
 
 from rangead.detector.detector import Detector
+from rangead.detector.fusion import Fusion
 from rangead.detector.report import Report
 from rangead.detector.views import View
-from rangead.kernels.rule import distance, evidence, excess, inside, p_value
+from rangead.kernels.rule import distance, excess, inside, level, p_value, ramp, root
 
 
 class ViewExpression:
     def __init__(self, view: View, convert: Callable[[np.ndarray], Any]) -> None:
-        self.size, self.floor, self.runs = len(view.centre), view.length_floor, view.runs.tolist()
-        self.centre = convert(view.centre)
+        self.mapped, self.floor, self.runs = view.mapped, view.length_floor, view.runs.tolist()
+        self.squared, self.grouped = view.squared, len(view.bias) > 1
+        self.columns = convert(view.runs[:, 0].copy()) if len(view.runs) == len(view.centre) else None
+        self.ramps = [convert(terms) for terms in view.ramps if len(terms)]
+        self.centre = convert(view.centre) if view.centre.any() else None
         self.matrix, self.bias = convert(view.matrix), convert(view.bias)
         self.low, self.high = convert(view.low), convert(view.high)
         # All lengths in two small products, which is fewer calls than one for each run.
@@ -27,13 +31,43 @@ class ViewExpression:
             self.to_runs, self.from_runs = convert(membership), convert(membership.T.copy())
 
     def penalty(self, xp: Any, features: Any) -> Any:
-        values = xp.concatenate([features[:, start:stop] for start, stop in self.runs], axis=1)
+        if self.columns is None:
+            values = xp.concatenate([features[:, start:stop] for start, stop in self.runs], axis=1)
+        else:
+            values = features[:, self.columns]
         if self.floor:
             values = values / (xp.sqrt((values * values) @ self.to_runs + self.floor) @ self.from_runs)
-        mapped = (values - self.centre) @ self.matrix
-        group = xp.argmax(mapped[:, self.size :] + self.bias, axis=1)
-        beyond = excess(xp, mapped[:, : self.size], self.low[group], self.high[group])
-        return xp.mean(beyond * beyond, axis=1)
+        if self.ramps:
+            values = xp.sum(ramp(xp, values[:, None], *self.ramps), axis=1)
+        if self.centre is not None:
+            values = values - self.centre
+        low, high = self.low, self.high
+        if self.mapped or self.grouped:
+            leads = values @ self.matrix
+            values, leads = (leads[:, : self.mapped], leads[:, self.mapped :]) if self.mapped else (values, leads)
+        if self.grouped:
+            group = xp.argmax(leads + self.bias, axis=1)
+            low, high = low[group], high[group]
+        beyond = excess(xp, values, low, high)
+        return xp.mean(beyond * beyond if self.squared else abs(beyond), axis=1)
+
+
+class FusionExpression:
+    def __init__(self, fusion: Fusion, convert: Callable[[np.ndarray], Any]) -> None:
+        self.weights, self.units, self.power = convert(fusion.weights), convert(fusion.units), float(fusion.power)
+        self.ramps = [convert(terms) for terms in fusion.ramps]
+        tables = (np.append(fusion.edges, np.float32(np.inf)), fusion.gains, fusion.offsets, fusion.shifts)
+        self.by_length = [convert(table) for table in tables if len(fusion.edges)]
+
+    def score(self, xp: Any, penalties: Any, lengths: Any) -> Any:
+        levels = level(xp, penalties, self.units)
+        if self.by_length:
+            edges, gains, offsets, shifts = self.by_length
+            at = xp.asarray(xp.searchsorted(edges, lengths), dtype=xp.int64)
+            levels = levels * gains[at] + offsets[at]
+        evidence = xp.sum(ramp(xp, levels[:, None], *self.ramps), axis=1)
+        score = root(xp.sum(evidence * self.weights, axis=1), self.power)
+        return score - shifts[at] if self.by_length else score
 
 
 class Expression:
@@ -41,27 +75,20 @@ class Expression:
 
     def __init__(self, detector: Detector, convert: Callable[[np.ndarray], Any]) -> None:
         layout = detector.layout
-        self.fused, self.neurons = detector.fused, layout.neurons
+        self.neurons = layout.neurons
         self.edges = [(span.start, span.stop) for span in layout.peaks]
         self.widths = convert(np.array([tap.width for tap in detector.taps], np.float32))
         self.low, self.high = convert(detector.borders[0]), convert(detector.borders[1])
         self.down, self.up = convert(detector.scale[0]), convert(detector.scale[1])
         self.views = [ViewExpression(view, convert) for view in detector.views]
-        self.fusion = detector.fusion.tolist()
+        self.fusion = detector.fusion and FusionExpression(detector.fusion, convert)
         self.reference = convert(detector.threshold.reference)
         self.references = len(detector.threshold.reference)
         self.cut, self.ceiling = detector.threshold.cut, float(detector.ceiling)
-        self.by_length = None
-        if lengths := detector.lengths:
-            tables = (np.append(lengths.edges, np.inf), lengths.offset, lengths.spread)
-            self.by_length = [convert(table.astype(np.float32)) for table in tables]
 
-    def evidence(self, xp: Any, features: Any) -> list[Any]:
-        """The part of the score that the raw ranges give, then that of each view."""
-        penalties = [xp.mean(distance(xp, features, self.low, self.high, self.down, self.up), axis=1)]
-        penalties += [view.penalty(xp, features) for view in self.views]
-        pairs = zip(penalties, self.fusion, strict=True)
-        return [evidence(xp, penalty, *terms) for penalty, terms in pairs]
+    def penalties(self, xp: Any, features: Any) -> Any:
+        ranges = xp.mean(distance(xp, features, self.low, self.high, self.down, self.up), axis=1)
+        return xp.stack([ranges, *(view.penalty(xp, features) for view in self.views)], axis=1)
 
     def report(self, xp: Any, features: Any, lengths: Any = None) -> Report[Any]:
         outside = xp.asarray(~inside(features, self.low, self.high), dtype=xp.float32)
@@ -69,14 +96,9 @@ class Expression:
         count = xp.sum(by_layer, axis=1)
         sound = abs(xp.sum(features, axis=1)) < float("inf")
         score = count
-        if self.fused:
-            first, *others = self.evidence(xp, features)
-            score = sum(others, first)
+        if self.fusion:
+            score = self.fusion.score(xp, self.penalties(xp, features), lengths)
             sound = sound & (score < self.ceiling)
-        if self.by_length:
-            edges, offset, spread = self.by_length
-            at = xp.asarray(xp.searchsorted(edges, lengths), dtype=xp.int64)
-            score = (score - offset[at]) / spread[at]
         score = xp.where(sound, score, self.ceiling)
         below = xp.asarray(xp.searchsorted(self.reference, score), dtype=xp.float32)
         chance = p_value(self.references, xp.where(sound, below, float(self.references)))

@@ -1,9 +1,11 @@
 """A detector's arrays in the form that the kernels take."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
+from rangead.detector.fusion import Fusion
 from rangead.detector.report import Array, Report
 from rangead.detector.taps import Layout
 from rangead.detector.threshold import Threshold
@@ -11,7 +13,9 @@ from rangead.detector.views import View
 from rangead.kernels.intrinsics import TILE_ROWS
 from rangead.kernels.judge import judge, judge_parallel
 from rangead.kernels.linear import pack, stack_padded
+from rangead.kernels.memory import address_of
 from rangead.kernels.packing import report_buffer
+from rangead.kernels.penalties import in_lanes
 from rangead.kernels.threads import run
 
 
@@ -21,21 +25,31 @@ class Packed:
         layout: Layout,
         ranges: Sequence[np.ndarray],
         views: Sequence[View],
-        fusion: np.ndarray,
+        fusion: Fusion | None,
         ceiling: float,
         threshold: Threshold,
     ) -> None:
         self.size, self.layers = layout.size, len(layout.taps)
         edges = np.array([0, *(span.stop for span in layout.peaks)], np.int64)
-        sizes = [(len(view.centre), len(view.bias), len(view.runs)) for view in views]
+        sizes = [
+            (len(view.centre), view.mapped, len(view.bias), len(view.runs), view.ramps.shape[1], view.squared)
+            for view in views
+        ]
+        fusion = fusion or Fusion.blank(np.empty(0, np.float32))
+        self.terms, self.by_length = len(fusion.weights), len(fusion.edges) > 0
+        # The weights, the units, and then a row for each entry: its gains, its offsets, its shift and its edge.
+        terms = np.zeros((2 + len(fusion.gains), 2 * self.terms + 2), np.float32)
+        terms[:2, : self.terms] = fusion.weights, fusion.units
+        terms[2:] = np.column_stack([fusion.gains, fusion.offsets, fusion.shifts, np.append(fusion.edges, np.inf)])
         reference, limits = np.array(threshold.reference, np.float32), (threshold.cut, ceiling)
         cut, ceiling = map(float, limits)
         # One flat tuple: parallel loops take no nested ones.
         self.arrays = (
-            edges, np.vstack(ranges, dtype=np.float32), np.array(fusion, np.float32), reference, cut, ceiling,
-            np.array(sizes, np.intp).reshape(-1, 3),
+            edges, np.vstack(ranges, dtype=np.float32), terms, in_lanes(fusion.ramps), float(fusion.power),
+            reference, cut, ceiling, np.array(sizes, np.intp).reshape(-1, 6),
             stack_padded([view.runs for view in views], np.intp, 2),
             np.array([view.length_floor for view in views], np.float32),
+            stack_padded([in_lanes(view.ramps) for view in views], np.float32, 3),
             stack_padded([view.centre for view in views], np.float32, 1),
             *pack([view.matrix for view in views]),
             stack_padded([view.bias for view in views], np.float32, 1),
@@ -47,15 +61,30 @@ class Packed:
         self.borders = [borders.ctypes.data for borders in self._borders]
         self.for_counts = edges.ctypes.data, reference.ctypes.data, len(reference), cut, ceiling
         # A multiplication in registers costs about a quarter of reading a value.
-        self.work = layout.size + sum(view.matrix.size for view in views) // 8
+        self.work = layout.size + sum(view.matrix.size + view.ramps.size for view in views) // 8
 
     def judge(
-        self, values: np.ndarray, threads: Callable[[], int], convert: Callable[[np.ndarray], Array]
+        self,
+        values: np.ndarray,
+        threads: Callable[[], int],
+        convert: Callable[[np.ndarray], Array],
+        lengths: Any = None,
+        kept: int = 0,
     ) -> Report[Array]:
         """The verdict on each row, on its own."""
         rows, size = values.shape
         if size != self.size:
             raise ValueError(f"Expected {self.size} features, got {size}.")
         buffer, work = report_buffer(rows, self.layers), self.work * rows * (rows > TILE_ROWS)
-        run(judge, judge_parallel, work, threads, values, self.arrays, buffer.buffer_info()[0])
+        at = 0
+        if self.by_length:
+            lengths = np.ascontiguousarray(np.broadcast_to(lengths, rows), np.float32)
+            at = address_of(lengths)
+        run(judge, judge_parallel, work, threads, values, self.arrays, buffer.buffer_info()[0], at, kept)
         return Report.packed(buffer, rows, self.layers, convert)
+
+    def penalties(self, values: np.ndarray, threads: Callable[[], int]) -> np.ndarray:
+        """`[row, the raw ranges and then each view]`. Without a fusion, the one column is the count."""
+        kept = np.empty((len(values), self.terms), np.float32)
+        report = self.judge(values, threads, np.asarray, 0, kept.ctypes.data)
+        return kept if self.terms else report.score[:, None]

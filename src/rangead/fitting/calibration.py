@@ -3,16 +3,16 @@
 import math
 from collections.abc import Iterable
 from dataclasses import replace
-from itertools import compress
 from typing import Any
 
 import numpy as np
 
-from rangead.detector import Detector, Features, Threshold
-from rangead.fitting.lengths import lengths_of_inputs, lengths_of_prefixes, levelled
+from rangead.detector import Detector, Features, Fusion, FusionExpression, Lengths, Threshold
+from rangead.fitting.held import Held
+from rangead.fitting.lengths import lengths_of_prefixes, levelled
 from rangead.fitting.settings import Settings
 from rangead.fitting.split import alarm_rank, asked, rows_needed
-from rangead.methods import CEILING
+from rangead.methods import CEILING, learn_fusion
 from rangead.source import Source
 
 # Scores other than counts tie when this close: they move a little with the batch and the runtime.
@@ -21,24 +21,33 @@ TIE = 1e-4
 # threshold is moved out. Moving it further would hide plain spikes.
 FEW_WINDOWS, MOST_STRETCH = 4, 0.3
 FEWEST_SEQUENCES = 6  # two for the lengths and four for the threshold
+FUSION_FOLDS = 8
 MAX_POSITION_SCORES = 20_000  # they are saved, and more would not move their threshold
 
 
 def calibrated(
-    detector: Detector, source: Source[Any], features: Iterable[Features], settings: Settings, unchecked: float = 0
+    detector: Detector, source: Source[Any], held: Held, settings: Settings, fuses: bool = False
 ) -> Detector:
-    """The same ranges, with the threshold that `settings` asks for.
-
-    For each of these inputs, so many others were `unchecked` and left out before.
-    """
+    """The same ranges, with the threshold that `settings` asks for. If it `fuses`, the fusion is learnt too."""
     tie, neurons, by_rate = TIE * detector.fused, detector.layout.neurons, settings.by_rate
     if source.has_positions and settings.neuron_fraction is not None:
         raise ValueError("neuron_fraction is no threshold for sequences. Use false_alarm_rate.")
+    if not len(held.lengths):
+        raise ValueError("The calibration data has no rows with finite activations.")
+    fusion, scores, sizes = detector.fusion, held.penalties[:, 0], held.lengths
+    if fusion:
+        fusion = replace(fusion, shifts=0 * fusion.shifts)
+        spans = np.ones(len(scores)) if source.has_positions or source.window else sizes
+        fusion, scores = (
+            _learnt(fusion, held.penalties, spans, held.rows)
+            if fuses
+            else (fusion, _scores(fusion, held.penalties, spans))
+        )
     # A series keeps its allowance for short histories, which takes more than its scores to learn.
-    detector = detector if source.window else replace(detector, lengths=None, position_threshold=None)
-    rows, sizes, outright = _scores(detector, source, features)
-    lengths, outright = detector.lengths, outright + round(unchecked * len(rows))
+    lengths = detector.lengths if source.window else None
+    position, cut = None, None
     if source.has_positions:
+        rows = np.split(scores, held.rows.cumsum()[:-1])
         if len(rows) < FEWEST_SEQUENCES:
             raise ValueError(
                 f"The thresholds need at least {FEWEST_SEQUENCES} held-out sequences, so about 30 normal ones; "
@@ -48,19 +57,37 @@ def calibrated(
         random.shuffle(rows)
         lengths, rows = lengths_of_prefixes(rows[:third]), rows[third:]
         single = random.permutation(np.concatenate(rows))[:MAX_POSITION_SCORES]
-        detector = replace(detector, position_threshold=choose_threshold(single, settings, tie, neurons))
-        rows, sizes, tie = [row.mean(dtype=np.float64) for row in rows], np.array(list(map(len, rows))), TIE
-    elif detector.fused and not source.window:  # a count stays the paper's
-        lengths = lengths_of_inputs(np.array(rows), sizes)
-    scores, cut = np.array(rows), None
-    if lengths and not source.window:
-        if by_rate:
+        position = choose_threshold(single, settings, tie, neurons)
+        scores, sizes, tie = np.array([row.mean(dtype=float) for row in rows]), np.array(list(map(len, rows))), TIE
+    elif fusion and len(fusion.edges) and by_rate:
+        bands, cut = levelled(
+            Lengths(fusion.edges, fusion.shifts, 1 + fusion.shifts, None, CEILING), scores, sizes, settings
+        )
+        fusion, scores = replace(fusion, shifts=bands.offset.astype(np.float32)), bands.standardise(scores, sizes)
+    if lengths:
+        if by_rate and not source.window:
             lengths, cut = levelled(lengths, scores, sizes, settings)
         scores = lengths.standardise(scores, sizes)
-    threshold = choose_threshold(scores, settings, tie, neurons, outright, cut)
+    threshold = choose_threshold(scores, settings, tie, neurons, held.outright, cut)
     if source.window and by_rate:
         threshold = _stretched(threshold, stretch_for(source.window, len(threshold.reference)))
-    return replace(detector, threshold=threshold, lengths=lengths)
+    return replace(detector, fusion=fusion, threshold=threshold, position_threshold=position, lengths=lengths)
+
+
+def with_rate(detector: Detector, settings: Settings) -> Detector:
+    """Move the cuts to another rank among the calibration scores that the detector holds."""
+
+    def moved(threshold: Threshold) -> Threshold:
+        reference = threshold.reference
+        _check_enough(len(reference), settings)
+        # Outright alarms stand in the list with a score that nothing can pass.
+        highest = int(reference.searchsorted(_outright_score(detector.layout.neurons))) - 1
+        return replace(
+            threshold, cut=float(reference[min(len(reference) - alarm_rank(len(reference), settings), highest)])
+        )
+
+    position = detector.position_threshold
+    return replace(detector, threshold=moved(detector.threshold), position_threshold=position and moved(position))
 
 
 def with_share_flagged(detector: Detector, source: Source[Any], features: Iterable[Features], share: float) -> Detector:
@@ -77,9 +104,7 @@ def choose_threshold(
     scores: np.ndarray, settings: Settings, tie: float, neurons: int, outright: int = 0, cut: float | None = None
 ) -> Threshold:
     """`outright` more normal inputs were flagged without a score. A `cut` has been found for the rate already."""
-    rows, needed = len(scores) + outright, rows_needed(settings)
-    if rows < needed:
-        raise ValueError(f"{asked(settings)} needs {needed:,} calibration rows; got {rows:,}.")
+    _check_enough(rows := len(scores) + outright, settings)
     reference = np.sort(scores).astype(np.float32)
     reference += tie * np.maximum(1, np.abs(reference))
     if settings.contamination is not None:
@@ -91,24 +116,36 @@ def choose_threshold(
     else:  # it was found in parts of the scores, each of which tells less than the whole would
         cut = float(np.float32(cut + tie * max(1, abs(cut))))
         outright = max(outright, alarm_rank(rows, settings) - 1 - int((reference > cut).sum()))
-    return Threshold(np.append(reference, np.full(outright, max(CEILING, neurons + 1), np.float32)), cut, tie)
+    return Threshold(np.append(reference, np.full(outright, _outright_score(neurons), np.float32)), cut, tie)
 
 
 def stretch_for(window: int, steps: int) -> float:
     return 1 + min(MOST_STRETCH, (FEW_WINDOWS * window / steps) ** 2)
 
 
-def _scores(detector: Detector, source: Source[Any], features: Iterable[Features]) -> tuple[list[Any], np.ndarray, int]:
-    """Of the inputs that could be checked, the score or those of its rows, and the length; how many could not."""
-    scores, sizes, outright = list[Any](), [], 0
-    for part in features:
-        found, sound = detector.judge(part, source.threads).score, part.sound
-        scores += compress(part.by_input(found) if source.has_positions else found, sound)
-        sizes.append((np.ones(len(part)) if part.lengths is None else part.lengths)[sound])
-        outright += int((~sound).sum())
-    if not scores:
-        raise ValueError("The calibration data has no rows with finite activations.")
-    return scores, np.concatenate(sizes), outright
+def _outright_score(neurons: int) -> float:
+    return max(CEILING, neurons + 1)
+
+
+def _check_enough(rows: int, settings: Settings) -> None:
+    if rows < (needed := rows_needed(settings)):
+        raise ValueError(f"{asked(settings)} needs {needed:,} calibration rows; got {rows:,}.")
+
+
+def _learnt(fusion: Fusion, penalties: np.ndarray, lengths: np.ndarray, rows: np.ndarray) -> tuple[Fusion, np.ndarray]:
+    """The fusion, and each row's score under one that was learnt without its input. Each input has so many `rows`."""
+    folds = np.repeat(np.arange(len(rows)) % FUSION_FOLDS, rows)
+    scores = np.empty(len(folds), np.float32)
+    for fold in np.unique(folds):
+        mine = folds == fold
+        others = ~mine if folds.any() else mine
+        trial = learn_fusion(fusion.weights, penalties[others], lengths[others])
+        scores[mine] = _scores(trial, penalties[mine], lengths[mine])
+    return learn_fusion(fusion.weights, penalties, lengths), scores
+
+
+def _scores(fusion: Fusion, penalties: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    return np.asarray(FusionExpression(fusion, np.asarray).score(np, penalties, lengths))
 
 
 def _cut_for_share(scores: np.ndarray, share: float) -> float:

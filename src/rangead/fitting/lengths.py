@@ -1,4 +1,4 @@
-"""Learning what an input's length does to a normal score, so that the rate holds at every length."""
+"""Learning what an input's length does to a whole score, so that the rate holds at every length."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,25 +11,10 @@ from rangead.fitting.split import alarm_rank, rows_needed
 from rangead.methods import CEILING
 
 ENOUGH = 30  # scores, for a mean and a spread
-MOST_STEPS = 64  # in the table of a smooth curve
 # The lengths are cut into up to so many bands, each with a cut of its own from so many expected alarms.
 MOST_BANDS, ALARMS_PER_BAND = 5, 0.4
 TAIL_SHARE = 0.15  # of a band's scores, whose spread says how far past the highest a cut must lie
 TAIL_MARGIN = 1.5  # that spread is uncertain, and too short a step costs more alarms than too long a one saves
-
-
-def lengths_of_inputs(scores: np.ndarray, lengths: np.ndarray) -> Lengths | None:
-    """Smooth curves in the length's logarithm. They have too few terms to learn any single score."""
-    steps = np.unique(np.quantile(lengths, np.linspace(0, 1, MOST_STEPS), method="nearest")).astype(np.float64)
-    if len(steps) < 2 or len(scores) < ENOUGH:
-        return None
-    logs, degree = np.log(lengths.astype(np.float64)), min(len(steps) - 1, len(scores) // ENOUGH, 3)
-    middle = np.polynomial.Polynomial.fit(logs, scores, degree)
-    misses = np.abs(scores - middle(logs)) + 1e-6
-    spread = np.polynomial.Polynomial.fit(logs, misses / misses.mean(), min(degree, 2))(np.log(steps)).clip(0.3, None)
-    # A score of the usual length stays about as it is.
-    offset = middle(np.log(steps)) - scores.mean() * spread
-    return Lengths(np.sqrt(steps[:-1] * steps[1:]).astype(np.float32), offset, spread, None, CEILING)
 
 
 def lengths_of_prefixes(sequences: Sequence[np.ndarray]) -> Lengths:

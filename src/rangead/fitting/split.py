@@ -1,23 +1,25 @@
 """Which normal inputs teach the guard, and which are held out to set its threshold."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from rangead.fitting.settings import Settings
+from rangead.methods import FREQUENT_COUNT
 
 # Sequences get a larger share, since a third of those held out only show what length does.
 HELD_OUT_SHARE, SEQUENCE_SHARE = 0.2, 0.3
-# Inputs of several lengths need enough for five bands of lengths, if this share has that many.
-FOR_LENGTHS, LENGTHS_SHARE = 500, 0.4
 # Twenty alarms at 1% pin the threshold well enough; more rows are better spent on the ranges.
 MAX_HELD_OUT, MAX_SEQUENCES = 2000, 4000
+# With fewer held-out inputs than these, the threshold would swing with the seed, so others take turns.
+ENOUGH_HELD_OUT, MOST_TURNS = 1499, 6
 # Correlated steps tell less each, so a quarter are held out, in blocks of several windows.
 STEP_SHARE, MOST_BLOCKS, WINDOWS_PER_BLOCK = 0.25, 4, 4
 # An input is truly frequent if it comes more often than joins and oversampling repeat one, and is a good
 # part of the data; if there are very few different ones; or if chance explains most of its repeats.
-FREQUENT_COUNT, FREQUENT_SHARE, FEWEST_DISTINCT, CHANCE_FACTOR = 20, 0.005, 10, 4
+FREQUENT_SHARE, FEWEST_DISTINCT, CHANCE_FACTOR = 0.005, 10, 4
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,21 @@ class Split:
 
     training: np.ndarray
     held_out: np.ndarray
+
+    def turns(self, settings: Settings, eligible: int | None = None) -> Iterator["Split"]:
+        """Further splits, each of which holds out as many other inputs, from the first `eligible` training ones."""
+        size, wanted = len(self.held_out), max(ENOUGH_HELD_OUT, rows_needed(settings))
+        if takes_turns(settings) and 0 < size < wanted:
+            scores = min(size + len(self.training[:eligible]), size * min(math.ceil(wanted / size), MOST_TURNS))
+            spare = _whole_alarms(scores, settings) - size
+            for start in range(0, spare, size):
+                held = slice(start, min(start + size, spare))
+                yield Split(np.append(np.delete(self.training, held), self.held_out), self.training[held])
+
+
+def takes_turns(settings: Settings) -> bool:
+    """A confidence is a bound for one guard, so only that guard's own held-out inputs may count."""
+    return settings.confidence is None and settings.contamination is None
 
 
 def split_rows(
@@ -53,8 +70,11 @@ def split_rows(
     order = order if eligible is None else order[np.argsort(~eligible[order], kind="stable")]
     order = order[np.sort(np.unique(units[order], return_index=True)[1])]
     distinct = max(round(inputs / copies.mean()), min(len(order), 2 * rows_needed(settings)))
-    held = held_out_count(distinct, settings, share, most)
-    held = held if eligible is None else min(held, int(eligible[order].sum()))
+    pool = len(order) if eligible is None else int(eligible[order].sum())
+    needed, held = rows_needed(settings), min(int(distinct * share), pool)
+    if not (takes_turns(settings) and max(needed, 2) <= pool and held < min(max(ENOUGH_HELD_OUT, needed), pool)):
+        held = min(held_out_count(distinct, settings, share, most), pool)
+    held = max(held, 1)
     return Split(order[held:], order[:held])
 
 
@@ -89,10 +109,13 @@ def held_out_count(
             f"{asked(settings)} needs {needed:,} held-out rows, so at least {2 * needed:,} "
             f"normal rows (or {needed:,} passed as calibration); got {inputs:,}, without copies."
         )
-    # Rows past the last whole multiple of 1/rate would only lower the rate under the one asked.
-    if whole_alarms and (alarms := math.floor(settings.rate * (held + 1) + 1e-9)):
-        held = math.ceil(alarms / settings.rate - 1e-9) - 1
-    return max(held, needed)
+    return max(_whole_alarms(held, settings) if whole_alarms else held, needed)
+
+
+def _whole_alarms(scores: int, settings: Settings) -> int:
+    """Scores past the last whole multiple of 1/rate would only lower the rate under the one asked."""
+    alarms = math.floor(settings.rate * (scores + 1) + 1e-9)
+    return math.ceil(alarms / settings.rate - 1e-9) - 1 if alarms else scores
 
 
 def alarm_rank(rows: int, settings: Settings) -> int:

@@ -73,6 +73,10 @@ class FitState:
         self.seen -= int(gone.sum())
         self._keep(np.flatnonzero(~gone))
 
+    def without(self, unwanted: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        """A copy of the sample's other rows."""
+        return self._rows[np.flatnonzero(~unwanted(self._numbers[: self._filled]))]
+
     def _keys(self) -> np.ndarray:
         return random_keys(self._numbers[: self._filled], self.seed)
 

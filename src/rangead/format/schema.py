@@ -27,9 +27,10 @@ class Maybe:
 
 
 VECTOR, MATRIX, INDICES = Array("f4", 1), Array("f4", 2), Array("i8", 1)
-DOUBLES, DOUBLE_MATRIX = Array("f8", 1), Array("f8", 2)
+DOUBLES, DOUBLE_MATRIX, RAMPS = Array("f8", 1), Array("f8", 2), Array("f4", 3)
 NUMBER, WHOLE, TEXT, FLAG = Maybe(float), Maybe(int), Maybe(str), Maybe(bool)
-_TAP = dict(name=str, channels=int, width=int, pooled=bool, averaged=bool, role={"hidden", "logits", "residual"})
+_ROLES = {"hidden", "logits", "residual", "embedding"}
+_TAP = dict(name=str, channels=int, width=int, pooled=bool, averaged=bool, role=_ROLES)
 _NETWORK_SOURCE = dict(
     columns=["column"],
     left_out=["skipped"],
@@ -47,14 +48,18 @@ RECORDS: dict[str, dict[str, Any]] = {
         contamination=NUMBER, max_neurons=WHOLE, max_rows=WHOLE, seed=int,
     ),
     "detector": dict(
-        taps=["tap"], rows=int, borders=MATRIX, scale=MATRIX, views=["view"], fusion=MATRIX,
+        taps=["tap"], rows=int, borders=MATRIX, scale=MATRIX, views=["view"], fusion=Maybe("fusion"),
         ceiling=float, threshold="threshold", position_threshold=Maybe("threshold"),
         lengths=Maybe("lengths"),
     ),
     "tap": _TAP,
     "view": dict(
-        runs=Array("i8", 2), length_floor=float, centre=VECTOR, matrix=MATRIX, bias=VECTOR,
-        low=MATRIX, high=MATRIX,
+        runs=Array("i8", 2), length_floor=float, ramps=RAMPS, centre=VECTOR, matrix=MATRIX,
+        bias=VECTOR, low=MATRIX, high=MATRIX, squared=bool,
+    ),
+    "fusion": dict(
+        weights=VECTOR, units=VECTOR, edges=VECTOR, gains=MATRIX, offsets=MATRIX, ramps=RAMPS, power=float,
+        shifts=VECTOR,
     ),
     "threshold": dict(reference=VECTOR, cut=float, tie=float),
     "lengths": dict(edges=VECTOR, offset=DOUBLES, spread=DOUBLES, floor=NUMBER, ceiling=float),

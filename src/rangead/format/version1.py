@@ -28,7 +28,7 @@ def upgrade(kind: str, old: Record, arrays: Arrays, model: Any, weights: str | N
         return {"state": old | dict(jitter=0.01, pace=100)}
     holder = old["table"] if kind == "series" else old
     settings = holder["detector"]["settings"]
-    detector = _detector(holder["detector"], fused=settings["method"] == "auto")
+    detector = _detector(holder["detector"], arrays, fused=settings["method"] == "auto")
     if kind in ("table", "series"):
         source, usual = _table(holder, detector), holder["usual"]
     else:
@@ -51,10 +51,22 @@ def upgrade(kind: str, old: Record, arrays: Arrays, model: Any, weights: str | N
     return dict(source=source, detector=detector, settings=settings, usual=usual)
 
 
-def _detector(old: Record, fused: bool) -> Record:
+def _detector(old: Record, arrays: Arrays, fused: bool) -> Record:
+    views = []
+    for view in old["views"]:
+        arrays[name := f"{view['centre']} ramps"] = np.zeros((4, 0, len(arrays[view["centre"]])))
+        views.append(view | dict(length_floor=1e-20 if view["unit"] else 0, ramps=name, squared=True))
+    # Each penalty's logarithm counted as it was, so its curve is one straight ramp.
+    weights, units = arrays[old["fusion"]].T
+    ramps, ones = np.tile(np.reshape([0, 0, 1e30, 1], (4, 1, 1)), len(units)), np.ones((1, len(units)))
+    fusion = dict(
+        weights=weights, units=units, edges=np.empty(0), gains=ones, offsets=0 * ones, ramps=ramps, shifts=np.zeros(1)
+    )
+    arrays |= {f"fusion {name}": values for name, values in fusion.items()}
     return old | dict(
         taps=[tap | dict(averaged=fused and tap["pooled"]) for tap in old["taps"]],
-        views=[view | dict(length_floor=1e-20 if view["unit"] else 0) for view in old["views"]],
+        views=views,
+        fusion={name: f"fusion {name}" for name in fusion} | dict(power=1) if fused else None,
         ceiling=CEILING if fused else sum(tap["width"] for tap in old["taps"]),
         threshold=old["threshold"] | dict(tie=TIE if fused else 0),
         position_threshold=None,

@@ -11,6 +11,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from rangead.kernels.rule import ramp
+
 # A tile of 6 rows by 16 lanes fills the registers of AVX2. LLVM splits vectors to suit the CPU.
 TILE_ROWS, LANES = 6, 16
 # A single row takes this many panels at once instead, to have as many sums under way.
@@ -124,6 +126,47 @@ def _multiplier(height: int, breadth: int) -> Any:
     return multiply
 
 
+class _Lanes:
+    """A vector, with the operators that `rule.ramp` uses. The class is its namespace too."""
+
+    def __init__(self, builder: Any, vector: Any) -> None:
+        self.builder, self.vector = builder, vector
+
+    def __sub__(self, other: "_Lanes") -> "_Lanes":
+        return _Lanes(self.builder, self.builder.fsub(self.vector, other.vector))
+
+    def __mul__(self, other: "_Lanes") -> "_Lanes":
+        return _Lanes(self.builder, self.builder.fmul(self.vector, other.vector))
+
+    def _pick(self, comparison: str, other: "_Lanes") -> "_Lanes":
+        first = self.builder.fcmp_ordered(comparison, self.vector, other.vector)
+        return _Lanes(self.builder, self.builder.select(first, self.vector, other.vector))
+
+    def minimum(self, other: "_Lanes") -> "_Lanes":
+        return self._pick("<", other)
+
+    def maximum(self, other: "_Lanes") -> "_Lanes":
+        return self._pick(">", other)
+
+
+@intrinsic
+def _bend_lanes(_: Any, lines: Any, at: Any, ramps: Any, count: Any) -> Any:
+    """For (r, c) = at: row r's 16 values from 16 c on become the sums of their `count` ramps."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        code = _Code(context, builder, signature, args)
+        row, chunk = cgutils.unpack_tuple(builder, args[1])
+        place = (row, builder.mul(chunk, chunk.type(LANES)))
+        values, total = _Lanes(builder, code.load(0, *place)), cgutils.alloca_once_value(builder, _VECTOR(None))
+        with cgutils.for_range(builder, args[3]) as loop:
+            terms = (_Lanes(builder, code.load(2, chunk, loop.index, chunk.type(LANES * i))) for i in range(4))
+            builder.store(builder.fadd(builder.load(total), ramp(_Lanes, values, *terms).vector), total)
+        builder.store(builder.load(total), code.vector_address(0, *place), align=4)
+        return context.get_dummy_value()
+
+    return types.void(lines, types.UniTuple(types.intp, 2), ramps, types.intp), generate
+
+
 @intrinsic
 def _pointer(_: Any, address: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -145,5 +188,6 @@ def _number(_: Any, stored: Any) -> Any:
 # Callers leave out the typing context, which type checkers cannot know.
 peak_and_total: Any = _peak_and_total
 multiply_tile, multiply_strip = _multiplier(TILE_ROWS, 1), _multiplier(1, STRIP_PANELS)
+bend_lanes: Any = _bend_lanes
 pointer: Any = _pointer
 number: Any = _number

@@ -6,10 +6,11 @@ import numpy as np
 
 from rangead.kernels import scalars
 from rangead.kernels.check import count_outside
-from rangead.kernels.linear import BLOCK_ROWS, multiply, scratch
+from rangead.kernels.intrinsics import LANES, bend_lanes
+from rangead.kernels.linear import BLOCK_ROWS
 from rangead.kernels.memory import floats, integers, report_fields
-from rangead.kernels.pool import reduce_line
-from rangead.kernels.rule import distance, evidence, excess, p_value
+from rangead.kernels.penalties import range_penalty, view_penalties, view_scratch
+from rangead.kernels.rule import level, p_value, root
 from rangead.kernels.threads import inline_kernel, kernel, parallel_kernel, prange, share
 
 
@@ -52,68 +53,33 @@ def _rank(ordered: np.ndarray, value: float) -> int:
 
 
 @inline_kernel
-def _mean(terms: np.ndarray, size: int) -> Any:
-    return reduce_line(terms[:size])[1] / np.float32(size)
-
-
-@inline_kernel
-def _distance_outside(values: np.ndarray, ranges: np.ndarray, terms: np.ndarray) -> Any:
-    low, high, down, up = ranges[0], ranges[1], ranges[2], ranges[3]
-    for i in range(len(values)):
-        terms[i] = distance(scalars, values[i], low[i], high[i], down[i], up[i])
-    return _mean(terms, len(values))
-
-
-@inline_kernel
-def _gather(features: np.ndarray, runs: np.ndarray, floor: Any, centre: np.ndarray, out: np.ndarray) -> None:
-    at = 0
-    for index in range(len(runs)):
-        values, part, middle = features[runs[index, 0] : runs[index, 1]], out[at:], centre[at:]
-        gain = np.float32(1)
-        if floor:
-            for i in range(len(values)):
-                part[i] = values[i] * values[i]
-            gain /= np.sqrt(reduce_line(part[: len(values)])[1] + floor)
-        for i in range(len(values)):
-            part[i] = values[i] * gain - middle[i]
-        at += len(values)
+def _fuse(levels: np.ndarray, row: int, length: float, fusion: np.ndarray, ramps: np.ndarray, power: float) -> Any:
+    """`levels[row]` holds the penalties, and is overwritten. `fusion` is laid out by `Packed`."""
+    count, entry = fusion.shape[1] // 2 - 1, 2
+    while fusion[entry, -1] < length:
+        entry += 1
+    for view in range(count):
+        plain = level(scalars, levels[row, view], fusion[1, view])
+        levels[row, view] = plain * fusion[entry, view] + fusion[entry, count + view]
+    bend_lanes(levels, (row, 0), ramps, ramps.shape[1])
+    total = np.float32(0)
+    for view in range(count):
+        total += fusion[0, view] * levels[row, view]
+    return root(total, power) - fusion[entry, -2]
 
 
 @kernel
-def _add_views(
-    features: np.ndarray, views: Any, fusion: np.ndarray, block: np.ndarray, mapped: np.ndarray, score: np.ndarray
-) -> None:
-    sizes, runs, floors, centres, panels, spans, biases, lows, highs = views
-    for view in range(len(sizes)):
-        size, groups, count = sizes[view]
-        used, floor, centre = runs[view, :count], floors[view], centres[view]
-        for row in range(len(features)):
-            _gather(features[row], used, floor, centre, block[row])
-        multiply(block, len(features), panels[view], spans[view], size + groups, mapped)
-        for row in range(len(features)):
-            nearest, best = 0, np.float32(-np.inf)
-            for group in range(groups):
-                lead = mapped[row, size + group] + biases[view, group]
-                nearest = group if lead > best else nearest
-                best = scalars.maximum(lead, best)
-            line, low, high = mapped[row], lows[view, nearest], highs[view, nearest]
-            for i in range(size):
-                line[i] = excess(scalars, line[i], low[i], high[i]) ** 2
-            score[row] += evidence(scalars, _mean(line, size), fusion[1 + view, 0], fusion[1 + view, 1])
-
-
-@kernel
-def judge(part: int, parts: int, features: np.ndarray, arrays: Any, report: int) -> None:
-    edges, ranges, fusion, reference, cut, ceiling = arrays[:6]
-    views = arrays[6:]
+def judge(part: int, parts: int, features: np.ndarray, arrays: Any, report: int, lengths: int, kept: int) -> None:
+    """By address: a `report_buffer`; and unless 0, the rows' `lengths` and a `[row, penalty]` array to be `kept`."""
+    edges, ranges, fusion, ramps, power, reference, cut, ceiling = arrays[:8]
+    views, count = arrays[8:], fusion.shape[1] // 2 - 1
     outputs = report_fields(report, len(features), len(edges) - 1)
     score, _, broken, _, _, outside = outputs
     low, high = ranges[0], ranges[1]
     first, last = share(len(features), part, parts)
-    block = scratch(last - first, views[3].shape[1])
-    mapped = scratch(last - first, views[3].shape[1] + views[6].shape[1])
-    terms = np.empty(len(low), np.float32)
-    fused = len(fusion) > 0
+    block, mapped = view_scratch(last - first, views)
+    terms, penalties = np.empty(len(low), np.float32), np.zeros((len(block), LANES), np.float32)
+    fused = count > 0
     for start in range(first, last, BLOCK_ROWS):
         stop = min(start + BLOCK_ROWS, last)
         for row in range(start, stop):
@@ -123,13 +89,18 @@ def judge(part: int, parts: int, features: np.ndarray, arrays: Any, report: int)
                 outside[row, layer], finite = count_outside(values[a:b], low[a:b], high[a:b])
                 broken[row] |= not finite
             if fused:
-                score[row] = evidence(scalars, _distance_outside(values, ranges, terms), fusion[0, 0], fusion[0, 1])
+                penalties[row - start, 0] = range_penalty(values, ranges, terms)
         if fused:
-            _add_views(features[start:stop], views, fusion, block, mapped, score[start:stop])
+            view_penalties(features[start:stop], views, block, mapped, penalties)
+            for row in range(start, stop):
+                for view in range(count if kept else 0):
+                    floats(kept, (len(features), count))[row, view] = penalties[row - start, view]
+                length = floats(lengths, len(features))[row] if lengths else 0
+                score[row] = _fuse(penalties, row - start, length, fusion, ramps, power)
     _conclude((first, last), edges, fused, reference, (cut, ceiling), outputs)
 
 
 @parallel_kernel
-def judge_parallel(parts: int, features: Any, arrays: Any, report: int) -> None:
+def judge_parallel(parts: int, features: Any, arrays: Any, report: int, lengths: int, kept: int) -> None:
     for part in prange(parts):
-        judge(np.intp(part), parts, features, arrays, report)
+        judge(np.intp(part), parts, features, arrays, report, lengths, kept)

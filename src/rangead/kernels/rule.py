@@ -23,9 +23,19 @@ def distance(xp: Any, value: Any, low: Any, high: Any, down: Any, up: Any) -> An
     return xp.maximum(beyond * up, beyond * -down)
 
 
-def evidence(xp: Any, penalty: Any, weight: Any, unit: Any) -> Any:
-    """A view's part of the fused score, which is the sum over all views. It is 0 with no penalty."""
-    return weight * xp.log(1 + penalty / unit)
+def ramp(xp: Any, value: Any, start: Any, low: Any, high: Any, slope: Any) -> Any:
+    """One straight piece of a curve, which is the sum of its ramps. In this order a kernel keeps NaN."""
+    return slope * xp.minimum(high, xp.maximum(low, value - start))
+
+
+def level(xp: Any, penalty: Any, unit: Any) -> Any:
+    """What the fusion's curves read. It is 0 with no penalty."""
+    return xp.log(1 + penalty / unit)
+
+
+def root(total: Any, power: Any) -> Any:
+    """The score, from the fusion's sum. It is 0 for 0, and does not magnify the rounding of a small sum."""
+    return (1 + total) ** power - 1
 
 
 def p_value(references: Any, references_below: Any) -> Any:

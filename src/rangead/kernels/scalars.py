@@ -2,11 +2,15 @@
 
 from typing import Any
 
-from numpy import log
+import numpy as np
 
 from rangead.kernels.threads import inline_kernel
 
-__all__ = ["log", "maximum", "minimum"]
+
+@inline_kernel
+def log(value: Any) -> Any:
+    """In single precision, which takes a third of the time."""
+    return np.log(np.float32(value))
 
 
 @inline_kernel

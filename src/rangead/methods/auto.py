@@ -1,117 +1,121 @@
 """The default method: how far values lie outside their ranges, and views of groups of layers."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
-from numpy.typing import ArrayLike
 
-from rangead.detector import Detector, Layout, View
+from rangead.detector import Detector, Fusion, Layout, View, no_ramps
 from rangead.methods.budget import share_out
+from rangead.methods.columns import by_range, by_rank, count_view, favourite_view, tail_view
+from rangead.methods.known import known_view
 from rangead.methods.method import CEILING, Method, typical_of_tap
-from rangead.methods.views import decorrelated_view
+from rangead.methods.outputs import confidence_view, prediction_view
+from rangead.methods.views import decorrelated_view, gather, prototype_view
 
 # Sizes past which a view costs time and gains nothing. A model without positions is cheap, so
 # its views are smaller.
-MAX_VIEW_ROWS, MAX_COLUMNS, FLAT_COLUMNS = 16_384, 1024, 256
+MAX_VIEW_ROWS, MAX_COLUMNS, FLAT_COLUMNS, FLAT_NEURONS = 16_384, 1024, 256, 192
+PROTOTYPES = 256
+COUNT_ROWS = 4096  # enough for a quantile of 1%
 NARROWEST = 4  # scaled to unit length, a narrower layer is little more than a sign
 ROWS_PER_CLASS = 30  # fewer give no trustworthy class mean
 LEAST_REACH = 0.01  # of a layer's typical one, so that a neuron that hardly moves drowns no other
-# A penalty under its unit adds next to nothing to the score.
-RANGE_UNIT, VIEW_UNIT = 1e-3, 0.3
-# The weights in the score were chosen on benchmarks, as docs/method.md says.
-RANGE_WEIGHT, FLAT_WEIGHT, FLAT_LAST_WEIGHT, EARLY_WEIGHT, MIDDLE_WEIGHT = 1.25, 4.0, 1.6, 1.0, 2.0
-PREDICTION_WEIGHT, CONFIDENCE_WEIGHT = 2.0, 1.0
-# The more classes a model tells apart, the more of the input its last layer has to keep.
-LAST_WEIGHT_PER_BIT, USUAL_CLASSES = 0.22, 8
-# One output that spreads wider than this on both sides of zero is taken for a two-class logit.
-LOGIT_SPREAD = 1.5
-FAR = 1e30  # the open end of an interval
+# Every other weight is 1. They were chosen on benchmarks, as docs/method.md says.
+FLAT_RANGE_WEIGHT, STAGE_WEIGHT, PREDICTION_WEIGHT, EMBEDDING_WEIGHT = 0.5, 1.5, 5.0, 12.0
+# The more classes a model tells apart, the more of the input its last layers have to keep.
+WEIGHT_PER_BIT, USUAL_CLASSES = 0.2, 8
+
+Weighted = Iterator[tuple[View, float]]
 
 
 class Auto(Method):
     tail, watches_inputs, averages, most_taps, widest_tap = 0.001, True, True, 8, 4096
+    takes_anomalies = True
 
-    def weigh(self, counting: Detector, rows: np.ndarray, random: np.random.Generator) -> Detector:
+    def weigh(self, counting: Detector, rows: np.ndarray, known: np.ndarray, random: np.random.Generator) -> Detector:
         layout = counting.layout
         # One unit for each side, since an activation often has a short side and a long one.
         reach = np.abs(counting.borders - rows.mean(axis=0, dtype=np.float64))
         reach += LEAST_REACH * typical_of_tap(reach.sum(axis=0), layout) + 1e-8
-        views, weights = _learn_views(rows[:MAX_VIEW_ROWS], layout, random)
-        terms = [(RANGE_WEIGHT, RANGE_UNIT), *((weight, VIEW_UNIT) for weight in weights)]
-        scale, fusion = np.asarray(1 / reach, np.float32), np.array(terms, np.float32)
+        recipe = _Recipe(rows[:MAX_VIEW_ROWS], layout, random)
+        views, weights = zip(*recipe.views(known), strict=True)
+        shares = np.array([1 if recipe.pooled else FLAT_RANGE_WEIGHT, *weights], np.float32)
+        scale, fusion = np.asarray(1 / reach, np.float32), Fusion.blank(shares / shares.sum())
         return replace(counting, scale=scale, views=views, fusion=fusion, ceiling=CEILING)
 
 
-def _learn_views(rows: np.ndarray, layout: Layout, random: np.random.Generator) -> tuple[tuple[View, ...], list[float]]:
-    """The views for a model, and their weights."""
-    classes = _predicted_classes(rows, layout)
-    hidden = [i for i, tap in enumerate(layout.taps) if tap.role == "hidden"] or [0]
-    wide = [i for i in hidden if layout.taps[i].width >= NARROWEST]
-    pooled = [i for i in wide if layout.taps[i].pooled]
-    depth = len(pooled)
-    if residual := [i for i, tap in enumerate(layout.taps) if tap.role == "residual"]:
-        wanted = [(_runs(layout, [i], FLAT_COLUMNS), True, FLAT_WEIGHT) for i in residual]
-    elif pooled:
-        outputs = next((tap.channels for tap in layout.taps if tap.role == "logits"), USUAL_CLASSES)
-        bits = float(np.log2(np.clip(outputs, 2, 1024)))
-        early, middle = pooled[: (depth + 1) // 2], pooled[depth // 4 : depth - depth // 4]
-        stages = ((early, EARLY_WEIGHT), (middle, MIDDLE_WEIGHT), (wide[-1:], LAST_WEIGHT_PER_BIT * bits))
-        wanted = [(_runs(layout, taps, MAX_COLUMNS), True, weight) for taps, weight in stages]
-    else:
-        # A vector's length is itself the evidence in the first view, and its direction, where
-        # classes differ most, in the second.
-        size = min(max(layout.taps[0].width, FLAT_COLUMNS // 2) + FLAT_COLUMNS, MAX_COLUMNS)
-        wanted = [(_runs(layout, hidden, size), False, FLAT_WEIGHT)]
-        if wide and len(hidden) > 1:
-            wanted.append((_runs(layout, wide[-1:], FLAT_COLUMNS), True, FLAT_LAST_WEIGHT))
-    views = [decorrelated_view(rows, runs, unit, classes, random) for runs, unit, _ in wanted]
-    weights = [weight for *_, weight in wanted]
-    output = _confidence_view(rows, layout) if pooled else _prediction_view(rows, layout)
-    if output:
-        return (*views, output), [*weights, CONFIDENCE_WEIGHT if pooled else PREDICTION_WEIGHT]
-    return tuple(views), weights
+class _Recipe:
+    """The views for a model, with their weights. Which there are depends on its taps alone."""
 
+    def __init__(self, rows: np.ndarray, layout: Layout, random: np.random.Generator) -> None:
+        self.rows, self.layout, self.random = rows, layout, random
+        self.classes = _predicted_classes(rows, layout)
+        self.hidden = self.with_role("hidden") or [0]
+        self.wide = [i for i in self.hidden if layout.taps[i].width >= NARROWEST]
+        self.pooled = [i for i in self.wide if layout.taps[i].pooled]
+        last = layout.taps[-1]
+        self.classifies = last.role == "logits" and last.width == last.channels > 2
 
-def _confidence_view(rows: np.ndarray, layout: Layout) -> View | None:
-    """For a classifier: how much less than usual the winning logit stands out from the others.
+    def with_role(self, role: str) -> list[int]:
+        return [i for i, tap in enumerate(self.layout.taps) if tap.role == role]
 
-    With few rows for each class, a new class between known ones shows little else. Two classes
-    leave it no room, and with very many the last hidden layer tells more.
-    """
-    head, span = layout.taps[-1], layout.peaks[-1]
-    if head.role != "logits" or head.width != head.channels or not 2 < head.width <= FLAT_COLUMNS:
-        return None
-    identity, logits = np.eye(head.width), rows[:, span].astype(np.float64)
-    leads = logits.max(axis=1) - logits.mean(axis=1)
-    # The penalty is a mean over all classes, of which only the winner's has an interval.
-    gain = np.sqrt(head.width) / (leads.std() + 0.05 * leads.mean() + 1e-6)
-    matrix = np.hstack([gain * (identity - 1 / head.width), identity])
-    low, zeros = np.where(identity, gain * np.median(leads), -FAR), np.zeros(head.width)
-    return _fixed_view([span], zeros, matrix, zeros, low, np.full_like(low, FAR))
+    def views(self, known: np.ndarray) -> list[tuple[View, float]]:
+        if residual := self.with_role("residual"):
+            found = [(self.decorrelated([i], FLAT_COLUMNS), STAGE_WEIGHT) for i in residual]
+        else:
+            found = [*(self.with_positions() if self.pooled else self.without_positions())]
+        for i in self.with_role("embedding"):
+            runs = _runs(self.layout, [i], 2 * MAX_COLUMNS)[-1:]  # the means, if it has positions
+            found.append((self.prototypes(runs, None, 2 * PROTOTYPES), EMBEDDING_WEIGHT))
+        if len(known):
+            taps = self.with_role("embedding") or list(range(len(self.layout.taps)))
+            view = known_view(self.rows, known, _runs(self.layout, taps, MAX_COLUMNS))
+            found.append((view, sum(weight for _, weight in found)))
+        return found
 
+    def with_positions(self) -> Weighted:
+        depth, taps = len(self.pooled), self.layout.taps
+        yield self.decorrelated(self.pooled[: (depth + 1) // 2], MAX_COLUMNS), STAGE_WEIGHT
+        yield self.decorrelated(self.pooled[depth // 4 : depth - depth // 4], MAX_COLUMNS), STAGE_WEIGHT
+        if self.with_role("embedding"):  # its own view stands in for those of the last layers
+            return
+        first = _runs(self.layout, self.pooled[:2], 2 * FLAT_COLUMNS)
+        yield count_view(gather(self.rows[:COUNT_ROWS], first, False), first), 1
+        outputs = next((tap.channels for tap in taps if tap.role == "logits"), USUAL_CLASSES)
+        weight = WEIGHT_PER_BIT * float(np.log2(np.clip(outputs, 2, 1024)))
+        yield self.decorrelated(self.wide[-1:], MAX_COLUMNS), weight
+        yield self.prototypes(_runs(self.layout, self.wide[-1:], MAX_COLUMNS), None), weight
+        if self.classifies:
+            yield confidence_view(self.rows, self.layout.peaks[-1]), weight
 
-def _fixed_view(spans: list[slice], *arrays: ArrayLike) -> View:
-    runs = np.array([(span.start, span.stop) for span in spans], np.int64)
-    return View(runs, 0, *(np.array(array, np.float32) for array in arrays))
+    def without_positions(self) -> Weighted:
+        """The first layer's input is a row of columns."""
+        taps, runs = self.layout.taps, _runs(self.layout, [0], MAX_COLUMNS)
+        ordered = np.sort(self.rows[:, : runs[0, 1]], axis=0)
+        yield tail_view(ordered, runs), 1
+        yield favourite_view(ordered, runs), 1
+        yield self.prototypes(runs, by_range(ordered)), 1
+        yield self.prototypes(runs, by_rank(ordered), PROTOTYPES // 2), 1
+        # Here a vector's length is itself the evidence.
+        size = min(taps[0].width + FLAT_NEURONS, MAX_COLUMNS)
+        yield self.decorrelated(self.hidden, size, unit=False), 1
+        if self.hidden[1:]:  # among all those neurons, one broken relation between columns would hardly show
+            yield self.decorrelated([0], FLAT_COLUMNS, unit=False), 1
+        if self.wide[1:] and taps[-1].role == "logits":
+            last = _runs(self.layout, self.wide[-1:], FLAT_COLUMNS)
+            yield self.prototypes(last, None, PROTOTYPES // 2), 1
+            yield self.prototypes(last, no_ramps(int(np.diff(last).sum())), PROTOTYPES // 2), 1
+        if self.classifies:
+            yield confidence_view(self.rows, self.layout.peaks[-1]), 1
+        if len(taps) > 1 and taps[-1].channels == 1:
+            yield prediction_view(self.rows, self.layout.peaks[-1]), PREDICTION_WEIGHT
 
+    def prototypes(self, runs: np.ndarray, ramps: np.ndarray | None, most: int = PROTOTYPES) -> View:
+        return prototype_view(self.rows, runs, ramps, most, self.random)
 
-def _prediction_view(rows: np.ndarray, layout: Layout) -> View | None:
-    """For a regressor: how far its prediction lies from the middle half toward either end.
-
-    A network holds back its predictions past the targets that it was trained on, so they gather
-    at the ends, inside the range. Each side has its own unit, since targets are often skewed.
-    """
-    span = layout.peaks[-1]
-    if len(layout.taps) < 2 or layout.taps[-1].channels != 1:
-        return None
-    values = rows[:, span.start].astype(np.float64)
-    bottom, low, high, top = np.quantile(values, [0.01, 0.25, 0.75, 0.99])
-    if (bottom < 0 < top and values.std() > LOGIT_SPREAD) or not low < high:
-        return None
-    # The mean over the two sides halves each one's square.
-    gains = np.sqrt(2) / np.maximum([low - bottom, top - high], 0.05 * (high - low))
-    matrix = np.hstack([np.diag(gains), [[0], [0]]])
-    return _fixed_view([span, span], [low, high], matrix, [0], [[0, -FAR]], [[FAR, 0]])
+    def decorrelated(self, taps: list[int], size: int, unit: bool = True) -> View:
+        return decorrelated_view(self.rows, _runs(self.layout, taps, size), unit, self.classes, self.random)
 
 
 def _runs(layout: Layout, taps: list[int], size: int) -> np.ndarray:

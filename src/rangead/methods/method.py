@@ -19,6 +19,7 @@ class Method:
     tail = 0.01  # the share of normal values past each border, unless the user gives one
     # A layer's input comes after the activation and the residual sum of the layer before it.
     watches_inputs = False
+    takes_anomalies = False
     averages = False  # pooled taps give their mean beside their maximum
     # More taps than these, or more channels of a pooled one, cost time and add no accuracy.
     most_taps, widest_tap = 6, 2**62
@@ -36,8 +37,8 @@ class Method:
         pruned = prune(taps, max_neurons)
         return tuple(replace(tap, averaged=self.averages and tap.pooled) for tap in pruned)
 
-    def weigh(self, counting: Detector, rows: np.ndarray, random: np.random.Generator) -> Detector:
-        """Add to a detector that only counts, given a shuffled sample of normal rows."""
+    def weigh(self, counting: Detector, rows: np.ndarray, known: np.ndarray, random: np.random.Generator) -> Detector:
+        """Add to a detector that only counts, given a shuffled sample of normal rows, and any `known` anomalies."""
         return counting
 
 
@@ -49,8 +50,7 @@ def counting_detector(
     slack = rounding * (magnitude + typical_of_tap(magnitude, layout))
     slack += widening * (quantiles[1] - quantiles[0])
     borders = np.array([quantiles[0] - slack, quantiles[1] + slack], np.float32)
-    no_fusion = np.empty((0, 2), np.float32)
-    return Detector(taps, rows, borders, np.ones_like(borders), (), no_fusion, layout.neurons)
+    return Detector(taps, rows, borders, np.ones_like(borders), (), None, layout.neurons)
 
 
 def typical_of_tap(values: np.ndarray, layout: Layout) -> np.ndarray:

@@ -1,11 +1,14 @@
-"""Learning a view: a decorrelated basis, and intervals in it for each group of normal rows."""
+"""Learning views in which each group of normal rows has its own intervals."""
 
 import numpy as np
 
-from rangead.detector import View
+from rangead.detector import FAR, View, no_ramps
+from rangead.kernels.penalties import bent
+from rangead.methods.groups import bias_of, find_groups, group_means
 
 # A group has enough rows to give a spread, and never stands for a single row of the user's.
-MAX_GROUPS, ROWS_PER_GROUP, FEWEST_GROUP_ROWS = 64, 15, 10
+MOST_GROUPS, FEWEST_GROUP_ROWS = 64, 10
+FEWEST_PROTOTYPE_ROWS = 5
 # Half an interval, in standard deviations of its group.
 HALF_WIDTH = 0.5
 # A group's spread is pulled toward the common one as if by this many rows.
@@ -17,6 +20,7 @@ LEAST_SHRINKAGE, SHRINKAGE = 1e-4, 0.1
 MOST_KURTOSIS = 50
 # Keeps a vector of zeros finite when it is scaled to unit length.
 LENGTH_FLOOR = 1e-20
+ROUNDING = 1e-6  # of a view's largest values, which an interval of no width still allows
 
 
 def typical(sizes: np.ndarray) -> float:
@@ -25,7 +29,7 @@ def typical(sizes: np.ndarray) -> float:
     return float(np.median(live)) if len(live) else 0.0
 
 
-def _gather(rows: np.ndarray, runs: np.ndarray, unit: bool) -> np.ndarray:
+def gather(rows: np.ndarray, runs: np.ndarray, unit: bool) -> np.ndarray:
     parts = [rows[:, start:stop] for start, stop in runs]
     if unit:
         parts = [part / np.sqrt(np.einsum("ij,ij->i", part, part) + LENGTH_FLOOR)[:, None] for part in parts]
@@ -35,19 +39,55 @@ def _gather(rows: np.ndarray, runs: np.ndarray, unit: bool) -> np.ndarray:
 def decorrelated_view(
     rows: np.ndarray, runs: np.ndarray, unit: bool, classes: np.ndarray, random: np.random.Generator
 ) -> View:
-    values = _gather(rows, runs, unit)
+    values = gather(rows, runs, unit)
     centre = values.mean(axis=0, dtype=np.float64).astype(np.float32)
     values -= centre
-    whitening = _whitening(values - _group_means(values, classes)[classes], centre, not unit)
+    whitening = _whitening(values - group_means(values, classes)[classes], centre, not unit)
     values = values @ whitening
-    groups = _cluster(values, random)
-    means = _group_means(values, groups)
+    groups = find_groups(values, MOST_GROUPS if unit else MOST_GROUPS // 2, FEWEST_GROUP_ROWS, random)
+    means = group_means(values, groups)
     values -= means[groups]
     sizes = np.bincount(groups)[:, None]
-    variance = (_group_means(values * values, groups) * sizes + PRIOR_ROWS) / (sizes + PRIOR_ROWS)
+    variance = (group_means(values * values, groups) * sizes + PRIOR_ROWS) / (sizes + PRIOR_ROWS)
     reach = (HALF_WIDTH * np.sqrt(variance)).astype(np.float32)
     matrix = np.hstack([whitening, whitening @ means.T])
-    return View(runs, LENGTH_FLOOR * unit, centre, matrix, _bias(means), means - reach, means + reach)
+    intervals = _untied_bias(means, random), means - reach, means + reach
+    return View(runs, LENGTH_FLOOR * unit, no_ramps(len(centre)), centre, matrix, *intervals, True)
+
+
+def prototype_view(
+    rows: np.ndarray, runs: np.ndarray, ramps: np.ndarray | None, most: int, random: np.random.Generator
+) -> View:
+    """Many small groups with no map, which keeps the geometry in which near neighbours are alike.
+
+    Values are bent by any `ramps`, and their distances add up plainly, so that no single one decides.
+    With None they are scaled to unit length instead, so that only their direction counts.
+    """
+    unit = ramps is None
+    values = gather(rows, runs, unit)
+    ramps = no_ramps(values.shape[1]) if ramps is None else ramps
+    values = bent(values, ramps) if ramps.size else values
+    centre = values.mean(axis=0, dtype=np.float64).astype(np.float32)
+    values = values - centre
+    groups = find_groups(values, most, FEWEST_PROTOTYPE_ROWS, random)
+    means = group_means(values, groups)
+    spread = np.sqrt(group_means(np.square(values - means[groups]), groups))
+    reach = (HALF_WIDTH if unit else 2 * HALF_WIDTH) * spread + np.float32(ROUNDING * np.abs(centre).max() + 1e-9)
+    intervals = _untied_bias(means, random), means - reach, means + reach
+    return View(runs, LENGTH_FLOOR * unit, ramps, centre, np.ascontiguousarray(means.T), *intervals, unit)
+
+
+def plain_view(runs: np.ndarray, ramps: np.ndarray, high: np.ndarray | float) -> View:
+    """One group, whose values must not lie above `high`."""
+    zeros = np.zeros((1, ramps.shape[2]), np.float32)
+    intervals = zeros[0, :1], zeros - np.float32(FAR), (zeros + high).astype(np.float32)
+    return View(runs, 0, ramps, zeros[0], zeros.T, *intervals, False)
+
+
+def _untied_bias(means: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """Whole numbers often lie just midway between two groups, where each runtime's rounding would choose."""
+    bias = bias_of(means)
+    return bias + 1e-3 * np.median(bias) * random.random(len(bias), np.float32)
 
 
 def _whitening(residuals: np.ndarray, centre: np.ndarray, spiky: bool) -> np.ndarray:
@@ -69,26 +109,3 @@ def _whitening(residuals: np.ndarray, centre: np.ndarray, spiky: bool) -> np.nda
     covariance[np.diag_indices(size)] += shrinkage * (variance + 0.05 * typical(variance)) + rounding
     inverse = solve_triangular(np.linalg.cholesky(covariance), np.eye(size), lower=True)
     return np.ascontiguousarray(inverse.T, np.float32)
-
-
-def _cluster(values: np.ndarray, random: np.random.Generator) -> np.ndarray:
-    """A few steps of k-means. A tiny group would be a stored row, or a nest of anomalies, so it goes."""
-    count = int(np.clip(len(values) // ROWS_PER_GROUP, 1, MAX_GROUPS))
-    means = values[random.choice(len(values), count, replace=False)]
-    for _ in range(6):
-        closeness = values @ means.T + _bias(means)
-        sizes = np.bincount(closeness.argmax(axis=1), minlength=len(means))
-        groups = closeness[:, sizes >= min(FEWEST_GROUP_ROWS, sizes.max())].argmax(axis=1)
-        means = _group_means(values, groups)
-    return groups
-
-
-def _bias(means: np.ndarray) -> np.ndarray:
-    return np.asarray(-0.5 * (means * means).sum(axis=1), np.float32)
-
-
-def _group_means(values: np.ndarray, groups: np.ndarray) -> np.ndarray:
-    from scipy.sparse import csr_array
-
-    weights = (1 / np.bincount(groups)[groups]).astype(np.float32)
-    return np.asarray(csr_array((weights, (groups, np.arange(len(groups))))) @ values)

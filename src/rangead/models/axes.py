@@ -31,6 +31,9 @@ class Sketch:
     shape: tuple[int, ...]
     digests: tuple[np.ndarray, ...]
 
+    def equals(self, other: "Sketch") -> bool:
+        return self.shape == other.shape and all(map(np.array_equal, self.digests, other.digests))
+
 
 def sketch(xp: Any, value: Any) -> Sketch:
     """`value` is a float32 NumPy array or CPU tensor, and `xp` its namespace."""

@@ -11,10 +11,12 @@ import numpy as np
 
 from rangead.detector import Array, Features, Report
 from rangead.explanations import MOST_CORRELATED, Explanation
-from rangead.fitting import Fitted, Settings, fit_source
+from rangead.faults import Trial
+from rangead.fitting import Fitted, Settings, fit_source, known_rows
 from rangead.format import archive
 from rangead.guard import Guard
 from rangead.models.batch import Batch, peek
+from rangead.models.faults import model_faults
 from rangead.models.padding import is_two_valued
 from rangead.models.plan import ModelTap, Plan
 from rangead.source import Source
@@ -32,6 +34,7 @@ class ModelSource(Source[Batch]):
     # From a model, a batch and the layers asked for: the plan, and whether the batch's inputs differ.
     discover: ClassVar[Callable[..., tuple[Plan, bool]]]
     to_numpy: Any = staticmethod(np.asarray)
+    from_numpy: Any = staticmethod(lambda values, like: np.ascontiguousarray(values, like.dtype))
 
     def __init__(self, model: Any, plan: Plan) -> None:
         self.model, self.plan, self.closed = model, plan, False
@@ -79,7 +82,10 @@ class ModelSource(Source[Batch]):
         return table.astype(np.float32) if table.dtype.kind == "f" else None
 
     def column_features(self, batch: Batch, columns: np.ndarray) -> Features:
-        return self.features(batch.map(lambda *_: columns))
+        return self.features(batch.map(lambda _, like: self.from_numpy(columns, like)))
+
+    def faults(self, normal: Sequence[Batch], random: np.random.Generator) -> Iterator[Trial]:
+        return model_faults(normal, self.plan, self.to_numpy, self.from_numpy, random)
 
     def as_given(self, batch: Batch) -> np.ndarray:
         return self.to_numpy(batch.first[0])
@@ -105,6 +111,7 @@ class ModelGuard(Guard[Array]):
         data: Any,
         layers: Any = None,
         calibration: Any = None,
+        anomalies: Any = None,
         shards: int | None = None,
         **options: Any,
     ) -> Self:
@@ -115,7 +122,8 @@ class ModelGuard(Guard[Array]):
         plan, vary = cls.source_type.discover(model, first, layers, settings)
         source = cls.source_type(model, plan)
         try:
-            return cls(fit_source(source, data, settings, calibration, inputs_vary=vary, shards=shards))
+            known = known_rows(source, anomalies, settings)
+            return cls(fit_source(source, data, settings, calibration, known, inputs_vary=vary, shards=shards))
         except BaseException:
             source.close()
             raise

@@ -11,6 +11,7 @@ from rangead.methods import Method
 from rangead.models.batch import Path
 
 EVERY_CALL = -1
+NARROWEST_EMBEDDING = 32
 MOST_NAMES = 8  # of the layers that were skipped for one reason, a summary lists so many
 
 
@@ -93,11 +94,18 @@ def tap_of(
     return ModelTap(name, channels, channels, pooled, False, "hidden", place, *layout), positions
 
 
+def embedding_among(output: ModelTap, taps: Sequence[ModelTap], is_last_layers: bool) -> list[ModelTap]:
+    """A model's own output is an embedding if it is as wide as a hidden layer, and no layer gave it as it is."""
+    hidden = output.channels in {tap.channels for tap in taps if tap.at_input}
+    wanted = hidden and output.channels >= NARROWEST_EMBEDDING and not is_last_layers
+    return [replace(output, name="output", role="embedding")] * wanted
+
+
 def candidates(taps: Sequence[ModelTap], method: Method) -> list[ModelTap]:
     """One layer's input is the last one's output after its activation, so only the end is new."""
     if not method.watches_inputs:
         return list(taps)
-    ends = [replace(tap, role="hidden" if tap.pooled else "logits") for tap in taps[-1:]]
+    ends = [tap if tap.pooled or tap.role == "embedding" else replace(tap, role="logits") for tap in taps[-1:]]
     return [tap for tap in taps if tap.at_input] + [tap for tap in ends if not tap.at_input]
 
 

@@ -1,6 +1,7 @@
 """Finding the values to watch in a graph."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
@@ -12,7 +13,7 @@ from rangead.fitting import Settings
 from rangead.models import axes
 from rangead.models.batch import Batch
 from rangead.models.padding import Arrays, Seen, digest, find_masks
-from rangead.models.plan import ModelTap, Plan, candidates, default_taps, left_out, tap_of
+from rangead.models.plan import ModelTap, Plan, candidates, default_taps, embedding_among, left_out, tap_of
 from rangead.onnx.runtime import Feed, Inputs, fingerprint, start_session
 
 CONVOLUTIONS = ("Conv", "ConvTranspose", "ConvInteger", "FusedConv")
@@ -51,7 +52,9 @@ def discover(
         wanted |= {layer.output: layer.name for layer in (layers[-1:] if inputs else layers)}
         channel_axes |= {value: layer.channel_axis for value, layer in inputs.items()}
 
-    probe, positions, taps, skipped = _Probe(model, batch, list(wanted)), {}, [], []
+    # The model's own output is looked at too, in case it is an embedding.
+    ends = [output.name for output in model.graph.output[:1] if inputs and output.name not in wanted]
+    probe, positions, taps, skipped = _Probe(model, batch, [*wanted, *ends]), {}, [], []
     for value, name in wanted.items():
         try:
             tap, positions[name] = probe.describe(name, value, channel_axes.get(value, -1))
@@ -61,6 +64,10 @@ def discover(
     if not taps or any(item.name in (names or ()) for item in skipped):
         problems = "; ".join(f"{item.name!r}: {item.reason}" for item in skipped[:10])
         raise ValueError(f"Cannot watch {problems}.")
+    for value in ends:
+        with suppress(axes.Unwatchable):
+            tap, positions["output"] = probe.describe("output", value, channel_axes.get(value, -1))
+            taps += embedding_among(tap, taps, probe.sketches[value][1].equals(probe.sketches[taps[-1].place][1]))
     if names is None:
         possible = candidates(taps, settings.method)
         taps = default_taps(possible, settings.method)

@@ -37,6 +37,7 @@ class Symbol:
     __sub__, __rsub__ = _binary("Sub"), _binary("Sub", True)
     __mul__, __rmul__ = _binary("Mul"), _binary("Mul", True)
     __truediv__, __rtruediv__ = _binary("Div"), _binary("Div", True)
+    __pow__ = _binary("Pow")
     __gt__, __ge__ = _binary("Greater", result=bool), _binary("GreaterOrEqual", result=bool)
     __lt__, __le__ = _binary("Less", result=bool), _binary("LessOrEqual", result=bool)
     __eq__: Any = _binary("Equal", result=bool)

@@ -60,12 +60,15 @@ class SeriesDetector(RowGuard):
         self.settings = Settings.of(options)
         self.reset()
 
-    def fit(self, history: Any) -> Self:
-        """Learn from normal history: a frame, or an array `[step]` or `[step, sensor]`."""
+    def fit(self, history: Any, anomalies: Any = None) -> Self:
+        """Learn from normal history: a frame, or an array `[step]` or `[step, sensor]`.
+
+        `anomalies` is a stretch of readings, in the same form, in which something is known to be wrong.
+        """
         table, cells = as_table(history), CellReader(Spelling(self.decimal, self.day_first, self.timezone))
         keep = self.keep if is_frame(history) else tuple(table.columns)
         options = TableOptions.of(self.ignore, keep, self.kinds, self.missing)
-        self._adopt(fit_series(table, self.time, self.settings, options, cells))
+        self._adopt(fit_series(table, self.time, self.settings, options, cells, anomalies))
         self.reset()
         return self
 

@@ -1,6 +1,7 @@
 """Learning a series' filters and network from normal history, before the fit loop."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -32,7 +33,12 @@ TREND_SLACK, TREND_REACH = 2, 20
 
 
 def fit_series(
-    table: pl.DataFrame, time: str | None, settings: Settings, options: TableOptions, cells: CellReader
+    table: pl.DataFrame,
+    time: str | None,
+    settings: Settings,
+    options: TableOptions,
+    cells: CellReader,
+    anomalies: Any = None,
 ) -> Fitted:
     if table.height < FEWEST_STEPS:
         raise ValueError(f"A series needs at least {FEWEST_STEPS} steps of normal history; got {table.height}.")
@@ -88,7 +94,9 @@ def fit_series(
         time, dated, tuple(sensors), interval, filters, silent,
     )  # fmt: skip
     aside = np.delete(np.arange(len(raw)), split.training)
-    fitted = fit_rows(source, Rows(raw), Rows(raw, failed=source.step_failures(steps)), split, aside, settings, cells)
+    fitted = fit_rows(
+        source, Rows(raw), Rows(raw, failed=source.step_failures(steps)), split, aside, settings, cells, anomalies
+    )
 
     # Every file starts afresh, and a mean over its first few readings is unlike any over many.
     # So a short history is allowed what its lack adds to the threshold of held-out steps.

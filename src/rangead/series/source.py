@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from rangead.faults import EVENT_STEPS, Trial, sensor_faults
 from rangead.files import CellReader, is_frame, to_frame
 from rangead.format.schema import stored
 from rangead.series.filters import Filters, history_lengths
 from rangead.series.steps import Steps, read_steps
+from rangead.support.notes import silenced
 from rangead.tables.columns import DATE, Column, date_parts, stand_ins_of
 from rangead.tables.fitting import concatenate
 from rangead.tables.source import NetworkSource, Rows, tables_of
@@ -89,6 +91,22 @@ class SeriesSource(NetworkSource):
     def rows(self, clock: np.ndarray, lines: np.ndarray, steps: np.ndarray, history: np.ndarray) -> Rows:
         raw = raw_steps(self.filters, self.columns[-1], clock, lines, steps, history, self.may_be_silent)
         return Rows(raw, lengths=history + 1 if (history < self.filters.window).any() else None)
+
+    def faults(self, normal: Sequence[Rows], random: np.random.Generator) -> Iterator[Trial]:
+        """Events of a few steps in one sensor, from each of the `normal` steps on, after their real history."""
+        with silenced():
+            steps = self.steps(normal[0].table)
+        history, lines = history_lengths(steps.moments, self.longest_gap), steps.readings.T
+        spreads = np.ma.masked_invalid(lines).std(axis=1).filled(0)
+        starts = np.argsort(steps.order)[np.concatenate([np.asarray(rows.at) for rows in normal])]
+        for turn, start in enumerate(starts[starts <= len(history) - EVENT_STEPS]):
+            first, event, sensor = start - min(start, self.window), slice(start, start + EVENT_STEPS), turn % len(lines)
+            for fault, readings in sensor_faults(lines[sensor, event], spreads[sensor], random):
+                changed, picks = lines[:, first : event.stop].copy(), start - first + np.arange(EVENT_STEPS)
+                changed[sensor, picks] = readings
+                if not np.array_equal(readings, lines[sensor, event], equal_nan=True):
+                    rows = self.rows(steps.clock[first:], changed, picks, history[event])
+                    yield Trial(fault, rows, self.sensors[sensor].name, EVENT_STEPS)
 
     def describe(self) -> tuple[str, list[str]]:
         clock = f" in {self.time!r}, every {self.interval:g}{' s' * self.dated}" if self.time else ""

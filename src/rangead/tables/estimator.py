@@ -124,10 +124,11 @@ class RangeAD(RowGuard, OutlierMixin, BaseEstimator):
         self.day_first = day_first
         self.random_state = random_state
 
-    def fit(self, X: Any, y: Any = None) -> Self:
+    def fit(self, X: Any, y: Any = None, anomalies: Any = None) -> Self:
         """Learn what is normal from an array, a pandas or Polars frame, or a Ray dataset.
 
-        For a Ray dataset, `y` is the name of a column.
+        For a Ray dataset, `y` is the name of a column. `anomalies` are rows that are known to be
+        bad, with the columns of `X`; ten are enough to catch more of their kind.
         """
         sizes = self.hidden_layer_sizes
         sizes = None if sizes is None else tuple(np.atleast_1d(sizes).tolist())
@@ -136,12 +137,13 @@ class RangeAD(RowGuard, OutlierMixin, BaseEstimator):
         if not cluster.is_dataset(X):
             X = self._table(X, reset=True)
             y = self._labels(y, X)
+            anomalies = None if anomalies is None else self._known(anomalies, X)
         elif not isinstance(y, str | None):
             raise TypeError("With a Ray dataset, y is the name of the target column.")
         if isinstance(X, np.ndarray) and (options.ignore or options.keep or options.kinds):
             raise ValueError("ignore, keep and kinds take column names, and an array has none. Pass a frame.")
         cells = CellReader(Spelling(self.decimal, self.day_first, self.timezone))
-        self._fitted = fit_table(X, y, self._settings(), options, cells, self._mlp())
+        self._fitted = fit_table(X, y, self._settings(), options, cells, self._mlp(), anomalies)
         if cluster.is_dataset(X):  # scikit-learn has not seen its columns
             self._adopt(self._fitted)
         return self
@@ -249,6 +251,11 @@ class RangeAD(RowGuard, OutlierMixin, BaseEstimator):
         values = y if hasattr(y, "name") else column_or_1d(np.asarray(y), warn=True)
         check_consistent_length(table, values)
         return to_series(values, str(getattr(y, "name", None) or "y"))
+
+    def _known(self, anomalies: Any, normal: pl.DataFrame | np.ndarray) -> pl.DataFrame | np.ndarray:
+        if is_frame(anomalies) and is_frame(normal):
+            return to_frame(anomalies)
+        return validate_data(self, anomalies, reset=False, dtype=list(FLOATS), ensure_all_finite=False)
 
     def _table(self, X: Any, reset: bool) -> pl.DataFrame | np.ndarray:
         # scikit-learn counts only text as names; a frame with other ones may go by position.

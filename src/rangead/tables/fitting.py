@@ -1,6 +1,7 @@
 """Learning a table's columns and network from a sample, before the fit loop reads all rows."""
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,17 +13,20 @@ from rangead.files import CellReader, listed, select
 from rangead.fitting import (
     MAX_HELD_OUT,
     Fitted,
+    Held,
     Sample,
     Settings,
     Split,
     fit_source,
+    known_rows,
     numbered,
     rows_needed,
     split_rows,
+    take_turn,
     with_share_flagged,
 )
 from rangead.support import cluster
-from rangead.support.notes import note
+from rangead.support.notes import note, silenced
 from rangead.tables.checks import Check
 from rangead.tables.columns import NUMBER, Column, blanked, raw_values, stand_ins_of
 from rangead.tables.inference import Schema, infer
@@ -59,7 +63,13 @@ def concatenate(tables: list[Any]) -> Any:
 
 
 def fit_table(
-    data: Any, y: pl.Series | str | None, settings: Settings, options: TableOptions, cells: CellReader, mlp: Any = None
+    data: Any,
+    y: pl.Series | str | None,
+    settings: Settings,
+    options: TableOptions,
+    cells: CellReader,
+    mlp: Any = None,
+    anomalies: Any = None,
 ) -> Fitted:
     """`data` is an array, a frame or a Ray dataset. `mlp` is a network to guard, instead of a new one."""
     data, spare = cluster.settled(data), max(MAX_HELD_OUT, rows_needed(settings))
@@ -74,34 +84,51 @@ def fit_table(
     named = isinstance(table, pl.DataFrame)
     header = table.columns if named else [f"x{i}" for i in range(table.shape[1])]
     frame = table if named else pl.DataFrame(table, header, orient="row")
-    schema = Schema([Column(name, NUMBER) for name in header])
+    plain = Schema([Column(name, NUMBER) for name in header])
+    infers = named and not mlp
+    if not infers:
+        stated = select(frame, [name for name, *_ in options.missing])
+        plain.stated_missing = {stated[name].name: list(map(float, values)) for name, *values in options.missing}
     # Rows that differ in an identifier only are copies, so a first look finds those columns.
-    glance = infer(table, options, cells, settings.rate, checks=False) if named and not mlp else schema
+    glance = infer(table, options, cells, settings.rate, checks=False) if infers else plain
     if not glance.columns:
         glance.announce()
-    contents = frame[[column.name for column in glance.columns]]
-    split = split_rows(*_identities(contents), sample.seen, settings)
-    training = np.sort(split.training)
-    if named and not mlp:
-        schema = infer(table[training], options, cells, settings.rate)
+    first = split_rows(*_identities(frame[[column.name for column in glance.columns]]), sample.seen, settings)
+
+    def learn(split: Split) -> tuple[TableSource, Rows, Split]:
+        """From the training rows: a source; the sample as it reads it; and the split, less unreadable rows."""
+        training = np.sort(split.training)
+        schema = infer(table[training], options, cells, settings.rate) if infers else plain
         schema.announce()
-    else:
-        stated = select(frame, [name for name, *_ in options.missing])
-        schema.stated_missing = {stated[name].name: list(map(float, values)) for name, *values in options.missing}
-    raw = raw_values(schema.columns, table, cells) if named else table
-    columns = (
-        schema.columns if mlp else with_missing(schema.columns, raw[training], schema.stated_missing, settings.rate)
-    )
-    raw = blanked(np, raw, stand_ins_of(columns))
-    split = without_unreadable(raw, columns, split, takes_gaps=mlp is None)
-    lesson = partial(lesson_of, labels, options.task, cells)
-    scaling, network, target = learn_network(raw, columns, split, lesson, settings, options, mlp)
-    source = TableSource(
-        tuple(columns), tuple(schema.left_out), checks_of(schema, columns), cells.settled(), options, scaling, network,
-        target, tuple(header), named,
-    )  # fmt: skip
-    rows = Rows(raw, failed=source.failures(frame, cells))
-    return fit_rows(source, data, rows, split, np.delete(numbers, split.training), settings, cells)
+        raw, columns = raw_values(schema.columns, table, cells) if named else table, schema.columns
+        columns = columns if mlp else with_missing(columns, raw[training], schema.stated_missing, settings.rate)
+        raw = blanked(np, raw, stand_ins_of(columns))
+        split = without_unreadable(raw, columns, split, takes_gaps=mlp is None)
+        lesson = partial(lesson_of, labels, options.task, cells)
+        scaling, network, target = learn_network(raw, columns, split, lesson, settings, options, mlp)
+        source = TableSource(
+            tuple(columns), tuple(schema.left_out), checks_of(schema, columns), cells.settled(), options, scaling,
+            network, target, tuple(header), named,
+        )  # fmt: skip
+        return source, Rows(raw, failed=source.failures(frame, cells)), split
+
+    def turn(split: Split) -> list[Held]:
+        """The columns and the network are learnt anew, since they must not know the held-out rows either."""
+        # So few rows may be left that nothing can be learnt from them.
+        with silenced(), suppress(ValueError):
+            other, rows, split = learn(split)
+            taught, held = (other.features(rows[side]) for side in (split.training, split.held_out))
+            return [
+                take_turn(
+                    other, taught[taught.sound].values, _known(other, anomalies, settings, cells), [held], settings
+                )
+            ]
+        return []
+
+    source, rows, split = learn(first)
+    aside = np.delete(numbers, split.training)
+    turns = (held for split in first.turns(settings) for held in turn(split))
+    return fit_rows(source, data, rows, split, aside, settings, cells, anomalies, turns)
 
 
 def checks_of(schema: Schema, columns: Sequence[Column]) -> tuple[Check, ...]:
@@ -162,15 +189,25 @@ def fit_rows(
     aside: np.ndarray,
     settings: Settings,
     cells: CellReader,
+    anomalies: Any,
+    turns: Iterable[Held] = (),
 ) -> Fitted:
     """`split` is of the `sample`. The rows of `data` with the numbers `aside` teach nothing."""
+    known = _known(source, anomalies, settings, cells)
     vary = bool(np.ptp(source.column_values(sample[split.training[:1000]]), axis=0).any())
-    fitted = fit_source(source, data, settings, sample[split.held_out], aside=aside, inputs_vary=vary)
+    fitted = fit_source(
+        source, data, settings, sample[split.held_out], known, aside=aside, turns=turns, inputs_vary=vary
+    )
     detector = fitted.detector
     if settings.contamination:  # as in scikit-learn, a share of the rows that were given
         features = map(source.features, source.pieces(sample))
         detector = with_share_flagged(detector, source, features, settings.contamination)
     return replace(fitted, source=replace(source, spelling=cells.remembered()), detector=detector)
+
+
+def _known(source: NetworkSource, anomalies: Any, settings: Settings, cells: CellReader) -> np.ndarray:
+    """They are read as new rows will be, which may be spelt otherwise than the normal ones."""
+    return known_rows(replace(source, spelling=cells.remembered()), anomalies, settings)
 
 
 def _take(table: Any, rows: np.ndarray) -> Any:

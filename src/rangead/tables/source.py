@@ -11,13 +11,14 @@ import polars as pl
 
 from rangead.detector import Features, Skipped, Tap
 from rangead.explanations import Reason, Usual
+from rangead.faults import OTHER_ROW, TYPO, Trial, column_faults, with_cells
 from rangead.files import CellReader, Spelling, TableFile, is_frame, listed, name_key, select, to_frame
 from rangead.format.schema import stored
 from rangead.source import Source
 from rangead.support import cluster
 from rangead.support.notes import note
 from rangead.tables.checks import Check
-from rangead.tables.columns import NUMBER, Column, blanked, raw_values, stand_ins_of
+from rangead.tables.columns import CATEGORY, NUMBER, UNSEEN, Column, blanked, raw_values, stand_ins_of
 from rangead.tables.network import Network
 from rangead.tables.reasons import Wording
 from rangead.tables.scaling import Scaling
@@ -92,6 +93,10 @@ class NetworkSource(Source[Rows]):
     def column_edges(self) -> np.ndarray:
         owners = np.repeat(np.arange(len(self.columns)), [len(column.levels) for column in self.columns])
         return np.flatnonzero(np.diff(owners[self.scaling.source], prepend=-1, append=len(self.columns)))
+
+    @property
+    def unseen(self) -> list[str]:
+        return [item.name for item in self.left_out]
 
     def pieces(self, batch: Rows) -> Sequence[Rows]:
         rows, size = len(batch.raw), self.piece_rows
@@ -198,6 +203,21 @@ class TableSource(NetworkSource):
         if batch.table is None:
             return dict(zip(self.header, batch.raw[0].tolist(), strict=True))
         return batch.cells.row(0, named=True)
+
+    def kept(self, batch: Rows, inputs: np.ndarray) -> Rows:
+        return Rows(batch.raw[inputs])
+
+    def faults(self, normal: Sequence[Rows], random: np.random.Generator) -> Iterator[Trial]:
+        raw, firsts = np.vstack([rows.raw for rows in normal]), np.cumsum([0, *(len(c.levels) for c in self.columns)])
+        places = dict(zip(firsts.tolist(), self.columns, strict=False))
+        numbers = {place: column.name for place, column in places.items() if column.kind == NUMBER}
+        yield from (Trial(fault, Rows(rows), name) for fault, name, rows in column_faults(raw, numbers, random))
+        for place, column in places.items():
+            if column.kind == CATEGORY:
+                for fault, codes in ((TYPO, UNSEEN), (OTHER_ROW, random.permutation(raw[:, place]).astype(int))):
+                    yield Trial(
+                        fault, Rows(with_cells(raw, {place: codes, place + 1: column.rarity[codes]})), column.name
+                    )
 
     def verdict_extras(self, outputs: np.ndarray) -> dict[str, np.ndarray]:
         return {"prediction": self.target.predict(outputs)} if self.target else {}

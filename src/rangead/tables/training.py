@@ -20,8 +20,8 @@ Missing = Mapping[str, Sequence[float | str] | float | str] | None
 # Small and briefly trained: a wider or longer-trained network detects no better.
 HIDDEN, LEARNING_RATE = (128, 64), 0.003
 BATCH_ROWS, FEWEST_STEPS, MOST_STEPS = 128, 600, 3000
-# Untrained units that read one column, and all columns. A trained network stands in for the latter.
-SINGLE_KINKS, DENSE_KINKS = 160, 96
+# Untrained units that read one column, and all columns. A trained network stands in for most.
+SINGLE_KINKS, DENSE_KINKS = 128, 64
 
 
 @stored("table options")
@@ -118,7 +118,7 @@ def _watching(
 ) -> Network:
     """A method that watches layers' inputs gets the columns, an untrained layer, the last hidden
     layer and the output. Another gets the hidden layers before their activation."""
-    single, dense = SINGLE_KINKS, 0 if trained else DENSE_KINKS
+    single, dense = (SINGLE_KINKS // 2, 0) if trained else (SINGLE_KINKS, DENSE_KINKS)
     if widths:
         single, dense = sum(widths) // 2, sum(widths) - sum(widths) // 2
     kinks, size = (_kinks(inputs, single, dense, np.random.default_rng(settings.seed)), inputs.shape[1])

@@ -14,7 +14,7 @@ from rangead.fitting import Settings
 from rangead.methods import Method
 from rangead.models.axes import LOOSE, TIGHT, Unwatchable, find_batch_axis
 from rangead.models.batch import LABELS, Batch, find_array
-from rangead.models.plan import EVERY_CALL, ModelTap, Plan, candidates, default_taps, left_out, tap_of
+from rangead.models.plan import EVERY_CALL, ModelTap, Plan, candidates, default_taps, embedding_among, left_out, tap_of
 from rangead.torch.model import fingerprint, leading_weight, precision
 from rangead.torch.probe import Place, Probe
 
@@ -105,7 +105,10 @@ class _Survey:
         self, model: nn.Module, modules: dict[str, nn.Module], wanted: set[str], by_input: bool, batch: Batch
     ) -> None:
         self.modules, self.wanted = modules, wanted
-        self.names = [name for name, m in modules.items() if name in wanted or _channel_axis(m) is not None]
+        # The model's own output is looked at too, in case it is an embedding.
+        self.ends = by_input and "" in modules.keys() - wanted
+        looked_at = wanted | {""} if self.ends else wanted
+        self.names = [name for name, m in modules.items() if name in looked_at or _channel_axis(m) is not None]
         self.probe = Probe(model, modules, self.names, wanted if by_input else set(), batch)
         self.frame = self.probe.frames[1]
         self.tolerance = TIGHT if precision(leading_weight(model)).itemsize > 2 else LOOSE
@@ -125,6 +128,10 @@ class _Survey:
                 later_step = tap.call == EVERY_CALL and place.call
                 if place.module in self.wanted and not sighting.repeated and not later_step:
                     found[place] = tap, positions
+                elif self.ends and not place.module and found:
+                    known = sighting.sketch.equals(self.frame.sightings[list(found)[-1]].sketch)
+                    for end in embedding_among(tap, [tap for tap, _ in found.values()], known):
+                        found[place] = end, positions
             except Unwatchable as reason:
                 skip(place, str(reason))
         masks, taps = self.probe.masks([pair for pair in found.values() if pair[0].pooled]), []

@@ -59,7 +59,9 @@ class PoolingFrame(TapFrame):
         pool(kind, value.data_ptr(), shape, kept, self.address, columns, get_num_threads)
 
     def report(self, packed: Packed) -> Report[Tensor]:
-        return packed.judge(self.values, get_num_threads, from_numpy)
+        return packed.judge(
+            self.values, get_num_threads, from_numpy, self.lengths().numpy() if packed.by_length else None
+        )
 
 
 class CountingFrame(TapFrame):

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 from torch import Tensor, nn
 
-from rangead.detector import Expression, Features, Report
+from rangead.detector import Expression, Report
 from rangead.fitting import Fitted
 from rangead.models.batch import first_array
 from rangead.models.guard import ModelGuard
@@ -35,8 +35,6 @@ class Monitor(ModelGuard[Tensor], nn.Module):
         rows, wiring, packed = first.shape[0], source.wiring, self._packed
         frame = CountingFrame(wiring, rows, packed) if self._counts else PoolingFrame(wiring, rows)
         output = frame.run(model, args, kwargs)
-        if self._by_length and isinstance(frame, PoolingFrame):
-            return self._verdict(Features(frame.values, None, frame.lengths().numpy(), output))
         return output, frame.report(packed)
 
     if TYPE_CHECKING:  # a Module's own types would accept any attribute, and lose the result's
@@ -58,7 +56,7 @@ class Monitor(ModelGuard[Tensor], nn.Module):
         output = frame.run(self.model, args, kwargs)
         features = frame.features() if frame.rows else first.new_empty(0, wiring.layout.size).float()
         expression = self._expressions.get(features.device) or self._expression_on(features.device)
-        lengths = frame.lengths(features.device) if self._by_length else None
+        lengths = frame.lengths(features.device) if self._packed.by_length else None
         if features.is_meta:
             return output, expression.report(torch, features, lengths)
         with torch.autocast(features.device.type, enabled=False):
@@ -81,7 +79,6 @@ class Monitor(ModelGuard[Tensor], nn.Module):
         self.training, self.model = False, self.source.model
         # A property would cost a small model's call a few percent.
         self._source, self._packed = self.source, fitted.detector.packed
-        self._by_length = fitted.detector.lengths is not None
         self._counts = self.source.has_columns and not fitted.detector.fused
         self._expressions: dict[torch.device, Expression] = {}
         self._expression_on(leading_weight(self.model).device)

@@ -35,6 +35,7 @@ class TorchSource(ModelSource):
     discover: ClassVar[Any] = discover
     read = staticmethod(lambda model, data: Feeder(model, None).batches(data, ""))
     to_numpy = staticmethod(to_numpy)
+    from_numpy = staticmethod(lambda values, like: torch.from_numpy(np.ascontiguousarray(values)).to(like))
 
     def __init__(self, model: nn.Module, plan: Plan) -> None:
         super().__init__(model, plan)
@@ -89,9 +90,6 @@ class TorchSource(ModelSource):
     def features(self, batch: Batch) -> Features:
         frame = (PoolingFrame if is_plain(batch.first) else TensorFrame)(self.wiring, len(batch))
         return self._run(frame, batch)
-
-    def column_features(self, batch: Batch, columns: np.ndarray) -> Features:
-        return self.features(batch.map(lambda _, like: torch.from_numpy(columns).to(like)))
 
     def explain(self, batch: Batch, detector: Detector) -> list[Explanation]:
         if not any(tap.pooled for tap in self.taps):

@@ -1,0 +1,38 @@
+"""All that a threshold needs to know of held-out inputs."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from rangead.detector import Detector, Features
+from rangead.source import Source
+
+LONGEST = 1e9  # the length of an input whose length changes nothing
+
+
+@dataclass
+class Held:
+    penalties: np.ndarray  # [row, penalty], of the inputs that could be checked
+    rows: np.ndarray  # how many each of those has
+    lengths: np.ndarray
+    outright: int  # the inputs that are flagged without a score
+
+    @staticmethod
+    def join(parts: Sequence["Held"]) -> "Held":
+        """A turn in which a table came out with other views than in the first is left out."""
+        alike = [part for part in parts if part.penalties.shape[1] == parts[0].penalties.shape[1]]
+        penalties, rows, lengths, outright = zip(*(vars(part).values() for part in alike), strict=True)
+        return Held(np.vstack(penalties), np.concatenate(rows), np.concatenate(lengths), sum(outright))
+
+
+def measure(detector: Detector, source: Source[Any], features: Iterable[Features]) -> Held:
+    parts = [Held(np.empty((0, 1 + len(detector.views)), np.float32), np.empty(0, int), np.empty(0), 0)]
+    for part in features:
+        penalties, owners = detector.packed.penalties(part.values, source.threads), part.owners
+        sound = part.sound & (part.means(np.isfinite(penalties).all(axis=1)) == 1)
+        lengths = np.full(len(part), LONGEST) if part.lengths is None else part.lengths
+        rows = np.bincount(owners, minlength=len(part))
+        parts.append(Held(penalties[sound[owners]], rows[sound], lengths[sound], int((~sound).sum())))
+    return Held.join(parts)

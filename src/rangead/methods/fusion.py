@@ -1,0 +1,71 @@
+"""Learning how rare each penalty is among normal rows, so that no view owns the threshold."""
+
+import numpy as np
+
+from rangead.detector import FAR, Fusion, ramps_through
+
+# A curve goes through the penalties that these shares of normal rows reach, if enough rows lie past them.
+SHARES, ROWS_PAST = np.array([0.5, 0.25, 0.1, 0.03, 0.01]), 4
+# It goes on along an exponential tail to these rarities, and past the last one rises slowly, but never stops.
+RARITIES = np.array([6, 8, 11, 16, 25, 50])
+POWER = 3
+MOST_STEPS, ROWS_PER_TERM, LEAST_SPREAD, UPPER_END = 64, 30, 0.3, 0.97  # for the table of lengths
+# Rounding must not become evidence, so a unit and a step between knots have a least size.
+LEAST_UNIT, LEAST_STEP = 1e-5, 0.02
+
+
+def learn_fusion(weights: np.ndarray, penalties: np.ndarray, lengths: np.ndarray) -> Fusion:
+    """From `[row, view]` penalties of normal rows that shaped no view.
+
+    A penalty that a share p of them reach has the rarity -log p. The score is a mean of their cubes,
+    under a cube root, so one view that is sure outweighs several that are mildly surprised.
+    """
+    middle, high = np.quantile(penalties, [0.5, 0.95], axis=0)
+    units = np.maximum(0.3 * np.maximum(middle, 0.01 * high), LEAST_UNIT)
+    levels = np.log1p(penalties / units, dtype=np.float64)
+    edges, gains, offsets = _allow_for_length(levels, lengths)
+    at = edges.searchsorted(lengths)
+    knots, rarities = np.stack([_curve(line) for line in np.sort(levels * gains[at] + offsets[at], axis=0).T], axis=2)
+    knots = np.vstack([knots, knots[-1] + FAR])
+    heights = np.vstack([rarities**POWER, np.full(len(units), FAR * RARITIES[-1] ** (POWER - 1))])
+    units, edges, gains, offsets = (np.asarray(array, np.float32) for array in (units, edges, gains, offsets))
+    return Fusion(weights, units, edges, gains, offsets, ramps_through(knots, heights), 1 / POWER, 0 * gains[:, 0])
+
+
+def _allow_for_length(levels: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Pooled values vary more in a short text, and more so in some views than in others.
+
+    Each level's middle and upper end follow parabolas in the length's logarithm, too stiff to learn any one row.
+    """
+    steps = np.unique(np.quantile(lengths, np.linspace(0, 1, MOST_STEPS), method="nearest")).astype(np.float64)
+    if (terms := min(len(steps), 1 + len(levels) // ROWS_PER_TERM, 3)) < 2:
+        return np.empty(0), np.ones((1, levels.shape[1])), np.zeros((1, levels.shape[1]))
+    seen, table = (np.vander(np.log(each / np.median(steps)), terms) for each in (lengths, steps))
+    middle, top = (np.column_stack([_expectile(seen, line, share) for line in levels.T]) for share in (0.5, UPPER_END))
+    gains = 1 / np.maximum(table @ (top - middle) / ((seen @ (top - middle)).mean(axis=0) + 1e-9), LEAST_SPREAD)
+    gains[:, np.ptp(levels, axis=0) == 0] = 1
+    return np.sqrt(steps[:-1] * steps[1:]), gains, (seen @ top).mean(axis=0) - table @ top * gains
+
+
+def _expectile(given: np.ndarray, values: np.ndarray, share: float) -> np.ndarray:
+    """Least squares in which the values above the fit weigh this `share`, and the others the rest."""
+    weights = np.ones(len(values))
+    for _ in range(8):
+        terms = np.linalg.lstsq(given.T * weights @ given, given.T @ (weights * values))[0]
+        weights = np.where(values > given @ terms, share, 1 - share)
+    return terms
+
+
+def _curve(levels: np.ndarray) -> np.ndarray:
+    """Knots and their rarities, from ascending levels. Knots that are not needed repeat the first."""
+    rows, knots = len(levels), [levels[0]]
+    for past in (SHARES * rows).astype(int):
+        if past >= ROWS_PAST and levels[-past] > knots[-1] + LEAST_STEP:
+            knots.append(levels[-past])
+    rarities = np.log((rows + 1) / (rows + 1 - levels.searchsorted(knots)))
+    start = knots[max(0, len(knots) - 2)]
+    tail = levels[levels > start] - start
+    scale = max((tail.sum() + 0.5) / (len(tail) + 1), LEAST_STEP)
+    further = np.maximum(RARITIES, rarities[-1])
+    curve = np.array([[*knots, *(knots[-1] + scale * (further - rarities[-1]))], [*rarities, *further]])
+    return np.pad(curve, ((0, 0), (1 + len(SHARES) - len(knots), 0)), mode="edge")
