@@ -87,6 +87,12 @@ def test_with_few_rows_all_of_them_set_the_threshold(rows):
     assert np.std(rates) < 1.3 * np.sqrt(rate / (rows if rows != 150 else 99))
 
 
+def test_a_frequent_row_is_never_flagged_for_the_luck_of_a_turn():
+    for seed in range(FITS):
+        rows = np.random.default_rng(seed).choice(6, (2000, 1), p=[0.5, 0.2, 0.1, 0.1, 0.06, 0.04]).astype(float)
+        assert (rangead.RangeAD(random_state=seed).fit(rows).predict(rows) == 1).all()
+
+
 def test_rows_that_differ_in_an_identifier_only_are_copies():
     table = pl.DataFrame(clumps(np.random.default_rng(0), 500).repeat(10, axis=0)).with_row_index("line_id")
     assert "ranges from 401 rows" in rangead.RangeAD().fit(table).summary()

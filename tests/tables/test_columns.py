@@ -132,7 +132,7 @@ def ledger(month, rows=1500):
 @pytest.fixture(scope="module")
 def ledger_guard(tmp_path_factory):
     path = tmp_path_factory.mktemp("ledger") / "guard"
-    RangeAD(random_state=0).fit(ledger(5)).save(path)
+    RangeAD(random_state=0).fit(ledger(5, 5000)).save(path)
     return rangead.load(path)
 
 

@@ -25,6 +25,7 @@ def detector():
 
 @parametrize_with_checks([RangeAD()])
 def test_scikit_learn(estimator, check):
+    """Two checks want a flagged row among 300 clean training rows, which about one seed in three gives."""
     check(estimator)
 
 

@@ -68,7 +68,7 @@ def test_constant_column_and_dead_neuron(method):
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
 @pytest.mark.parametrize("shape", [(8,), (3, 6, 6)])
 def test_non_finite_rows_are_flagged_and_poison_nothing(method, bad, shape):
-    model, data = mlp() if len(shape) == 1 else cnn(), torch.randn(300, *shape)
+    model, data = mlp() if len(shape) == 1 else cnn(), torch.randn(4000, *shape)
     dirty = torch.cat([data, data[:1]])
     dirty[-1].view(-1)[4] = bad
     with pytest.warns(UserWarning, match="Left out 1 normal rows"):
@@ -97,7 +97,7 @@ def test_memory_does_not_grow_with_a_one_shot_generator():
         monitor = rangead.fit(model, (torch.randn(500, 8) for _ in range(batches)), method="paper", max_rows=2000)
         used = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-        assert f"{batches * 500 - 399:,} rows" in str(monitor)
+        assert f"{batches * 500 - 999:,} rows" in str(monitor)
         return used
 
     model = mlp(width=128)

@@ -15,6 +15,8 @@ class Threshold:
     reference: np.ndarray  # calibration scores, ascending
     cut: float  # a higher score raises the alarm
     tie: float = 0.0  # each reference was raised by this share, so that scores that close tie
+    # Where guards of further turns gave some of the references: the scores of this guard alone.
+    direct: np.ndarray | None = None
 
     def __post_init__(self) -> None:
         if not len(self.reference) or not math.isfinite(self.cut):
@@ -26,7 +28,9 @@ class Threshold:
 
     @property
     def untied(self) -> np.ndarray:
-        """The calibration scores as they were."""
+        """This very guard's calibration scores, as they were."""
+        if self.direct is not None:
+            return self.direct.astype(np.float64)
         sizes = np.abs(self.reference.astype(np.float64)) / (1 + self.tie)
         return self.reference - self.tie * np.maximum(1, sizes)
 

@@ -50,9 +50,7 @@ def known_rows(source: Source[Any], anomalies: Any, settings: Settings) -> np.nd
             rows, inputs, unchecked = part[part.sound].values, inputs + len(part), unchecked + int((~part.sound).sum())
             sample.add(rows, sample.seen + np.arange(len(rows)))
         if unchecked:
-            note(
-                f"{unchecked:,} of the {inputs:,} anomalies are flagged outright, so there is nothing to learn from them."
-            )
+            note(f"{unchecked:,} of the {inputs:,} anomalies are flagged outright, so they teach the guard nothing.")
         if not inputs:
             raise ValueError("anomalies has no rows. Leave it out if none are known.")
     return sample.shuffled()

@@ -12,7 +12,7 @@ from rangead.fitting.held import Held
 from rangead.fitting.lengths import lengths_of_prefixes, levelled
 from rangead.fitting.settings import Settings
 from rangead.fitting.split import alarm_rank, asked, rows_needed
-from rangead.methods import CEILING, learn_fusion
+from rangead.methods import CEILING, learn_fusion, straight_fusion
 from rangead.source import Source
 
 # Scores other than counts tie when this close: they move a little with the batch and the runtime.
@@ -37,12 +37,11 @@ def calibrated(
     fusion, scores, sizes = detector.fusion, held.penalties[:, 0], held.lengths
     if fusion:
         fusion = replace(fusion, shifts=0 * fusion.shifts)
-        spans = np.ones(len(scores)) if source.has_positions or source.window else sizes
-        fusion, scores = (
-            _learnt(fusion, held.penalties, spans, held.rows)
-            if fuses
-            else (fusion, _scores(fusion, held.penalties, spans))
-        )
+        if fuses and not source.has_positions:
+            fusion, scores = _learnt(fusion, held.penalties, np.ones(len(sizes)) if source.window else sizes)
+        else:
+            fusion = straight_fusion(fusion.weights, held.penalties) if fuses else fusion
+            scores = _scores(fusion, held.penalties, sizes)
     # A series keeps its allowance for short histories, which takes more than its scores to learn.
     lengths = detector.lengths if source.window else None
     position, cut = None, None
@@ -69,6 +68,8 @@ def calibrated(
             lengths, cut = levelled(lengths, scores, sizes, settings)
         scores = lengths.standardise(scores, sizes)
     threshold = choose_threshold(scores, settings, tie, neurons, held.outright, cut)
+    if held.of_turns:
+        threshold = replace(threshold, direct=scores[: -held.of_turns])
     if source.window and by_rate:
         threshold = _stretched(threshold, stretch_for(source.window, len(threshold.reference)))
     return replace(detector, fusion=fusion, threshold=threshold, position_threshold=position, lengths=lengths)
@@ -132,16 +133,23 @@ def _check_enough(rows: int, settings: Settings) -> None:
         raise ValueError(f"{asked(settings)} needs {needed:,} calibration rows; got {rows:,}.")
 
 
-def _learnt(fusion: Fusion, penalties: np.ndarray, lengths: np.ndarray, rows: np.ndarray) -> tuple[Fusion, np.ndarray]:
-    """The fusion, and each row's score under one that was learnt without its input. Each input has so many `rows`."""
-    folds = np.repeat(np.arange(len(rows)) % FUSION_FOLDS, rows)
+def _learnt(fusion: Fusion, penalties: np.ndarray, lengths: np.ndarray) -> tuple[Fusion, np.ndarray]:
+    """The fusion, and each input's score under one that was learnt without it."""
+    folds = np.arange(len(penalties)) % FUSION_FOLDS
     scores = np.empty(len(folds), np.float32)
     for fold in np.unique(folds):
         mine = folds == fold
         others = ~mine if folds.any() else mine
         trial = learn_fusion(fusion.weights, penalties[others], lengths[others])
         scores[mine] = _scores(trial, penalties[mine], lengths[mine])
-    return learn_fusion(fusion.weights, penalties, lengths), scores
+    # Copies of one input are in every fold. They must tie with the score that further copies will get.
+    learnt = learn_fusion(fusion.weights, penalties, lengths)
+    final = _scores(learnt, penalties, lengths)
+    order = np.argsort(final)
+    tied = np.isclose(penalties[order[1:]], penalties[order[:-1]], TIE, 1e-7).all(axis=1)
+    copies = np.append(order[1:][tied], order[:-1][tied])
+    scores[copies] = final[copies]
+    return learnt, scores
 
 
 def _scores(fusion: Fusion, penalties: np.ndarray, lengths: np.ndarray) -> np.ndarray:

@@ -18,13 +18,15 @@ class Held:
     rows: np.ndarray  # how many each of those has
     lengths: np.ndarray
     outright: int  # the inputs that are flagged without a score
+    of_turns: int = 0  # so many of the last inputs were scored by the guards of further turns
 
     @staticmethod
-    def join(parts: Sequence["Held"]) -> "Held":
+    def join(parts: Sequence["Held"], turns: Sequence["Held"] = ()) -> "Held":
         """A turn in which a table came out with other views than in the first is left out."""
-        alike = [part for part in parts if part.penalties.shape[1] == parts[0].penalties.shape[1]]
-        penalties, rows, lengths, outright = zip(*(vars(part).values() for part in alike), strict=True)
-        return Held(np.vstack(penalties), np.concatenate(rows), np.concatenate(lengths), sum(outright))
+        turns = [turn for turn in turns if turn.penalties.shape[1] == parts[0].penalties.shape[1]]
+        penalties, rows, lengths, outright, _ = zip(*(vars(part).values() for part in (*parts, *turns)), strict=True)
+        of_turns = sum(len(turn.rows) for turn in turns)
+        return Held(np.vstack(penalties), np.concatenate(rows), np.concatenate(lengths), sum(outright), of_turns)
 
 
 def measure(detector: Detector, source: Source[Any], features: Iterable[Features]) -> Held:

@@ -71,7 +71,7 @@ def fit_source(
     detector = build(source, seen.state, known, settings, inputs_vary)
     if calibration is not None:
         rest = map(source.features, source.parts(calibration, "Calibrating"))
-    held = Held.join([measure(detector, source, rest), *turns, *seen.turns(source, known)])
+    held = Held.join([measure(detector, source, rest)], [*turns, *seen.turns(source, known)])
     if seen.waiting and not source.has_positions:
         # Inputs that cannot be checked never waited, but new ones like them will be false alarms.
         held.outright += round(len(held.rows) * seen.unusable / seen.waiting.seen)

@@ -1,6 +1,7 @@
 """What one pass keeps of a shard of the normal data."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -33,7 +34,7 @@ class Shard:
         size, needed = Layout(source.taps).size, split.rows_needed(settings)
         rows = settings.max_rows or int(np.clip(SAMPLE_BYTES // (4 * size), FEWEST_ROWS, MOST_ROWS))
         rows = max(rows, 2 * needed)
-        if source.has_positions:  # these wait as inputs, which are far smaller than their rows
+        if source.has_positions:  # these wait as inputs, which are far smaller than their rows, and take no turns
             self.share, waiting = split.SEQUENCE_SHARE, max(split.MAX_SEQUENCES, needed)
         else:
             self.share, waiting = split.HELD_OUT_SHARE, split.held_out_count(rows, settings)
@@ -80,9 +81,16 @@ class Shard:
             identities, known = self.identities.whole(np.concatenate)
             eligible = np.isin(known, np.concatenate(numbers))
             sides = split.split_rows(
-                identities, None, self.waiting.seen, self.settings, self.share, self.most_held, eligible
+                identities,
+                None,
+                self.waiting.seen,
+                self.settings,
+                self.share,
+                self.most_held,
+                eligible,
+                not source.has_positions,
             )
-            self.sides = split.Split(known[sides.training], known[sides.held_out])
+            self.sides = replace(sides, training=known[sides.training], held_out=known[sides.held_out])
             self.eligible = int(eligible[sides.training].sum())
             for part, places in self._waiting_among(self.sides.training):
                 self._learn(source, part, places)
@@ -98,7 +106,7 @@ class Shard:
         """With few inputs, each of the others is held out in its turn."""
         first = None
         for turn in self.sides.turns(self.settings, self.eligible):
-            first = first or [part[part.sound].values for part in self._features(source, self.sides.held_out)]
+            first = first or [part.values for part in self._features(source, self.sides.held_out)]
             others = self.state.without(partial(_among, turn.held_out))
             rows = np.vstack([others, *first])[: self.state.capacity]
             yield take_turn(source, rows, known, self._features(source, turn.held_out), self.settings)

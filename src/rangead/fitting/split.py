@@ -28,21 +28,17 @@ class Split:
 
     training: np.ndarray
     held_out: np.ndarray
+    takes_turns: bool = False
 
     def turns(self, settings: Settings, eligible: int | None = None) -> Iterator["Split"]:
         """Further splits, each of which holds out as many other inputs, from the first `eligible` training ones."""
         size, wanted = len(self.held_out), max(ENOUGH_HELD_OUT, rows_needed(settings))
-        if takes_turns(settings) and 0 < size < wanted:
+        if self.takes_turns:
             scores = min(size + len(self.training[:eligible]), size * min(math.ceil(wanted / size), MOST_TURNS))
             spare = _whole_alarms(scores, settings) - size
             for start in range(0, spare, size):
                 held = slice(start, min(start + size, spare))
                 yield Split(np.append(np.delete(self.training, held), self.held_out), self.training[held])
-
-
-def takes_turns(settings: Settings) -> bool:
-    """A confidence is a bound for one guard, so only that guard's own held-out inputs may count."""
-    return settings.confidence is None and settings.contamination is None
 
 
 def split_rows(
@@ -53,6 +49,7 @@ def split_rows(
     share: float = HELD_OUT_SHARE,
     most: int = MAX_HELD_OUT,
     eligible: np.ndarray | None = None,
+    may_turn: bool = True,
 ) -> Split:
     """For a uniform sample of so many independent `inputs`, in which equal ones share an identity.
 
@@ -64,18 +61,21 @@ def split_rows(
     copies, count = sizes[groups], len(groups)
     frequent = (copies >= max(FREQUENT_COUNT, FREQUENT_SHARE * count)) | (len(sizes) < FEWEST_DISTINCT)
     frequent |= by_chance is not None and copies <= CHANCE_FACTOR * by_chance
+    # A confidence is a bound for one guard, so only that guard's scores may count. The same goes for
+    # a frequent input, all of whose copies would be flagged if another turn's guard scored them a little lower.
+    may_turn &= settings.confidence is None and settings.contamination is None
+    may_turn &= bool(copies[frequent].max(initial=0) <= max(2, settings.rate * count / 2))
     units, copies = np.where(frequent, count + np.arange(count), groups), np.where(frequent, 1, copies)
     # Drawn input by input, so that each is held out as often as it will come in service.
-    order = np.random.default_rng([settings.seed, 1]).permutation(count)
+    order = np.random.default_rng([settings.seed, 4]).permutation(count)
     order = order if eligible is None else order[np.argsort(~eligible[order], kind="stable")]
     order = order[np.sort(np.unique(units[order], return_index=True)[1])]
     distinct = max(round(inputs / copies.mean()), min(len(order), 2 * rows_needed(settings)))
     pool = len(order) if eligible is None else int(eligible[order].sum())
-    needed, held = rows_needed(settings), min(int(distinct * share), pool)
-    if not (takes_turns(settings) and max(needed, 2) <= pool and held < min(max(ENOUGH_HELD_OUT, needed), pool)):
-        held = min(held_out_count(distinct, settings, share, most), pool)
-    held = max(held, 1)
-    return Split(order[held:], order[:held])
+    needed, held = rows_needed(settings), max(1, int(distinct * share))
+    turns = may_turn and held < max(ENOUGH_HELD_OUT, needed) and max(needed, 1.4 * held) <= pool
+    held = held if turns else min(held_out_count(distinct, settings, share, most), pool)
+    return Split(order[held:], order[:held], turns)
 
 
 def split_blocks(steps: int, window: int, settings: Settings) -> Split:

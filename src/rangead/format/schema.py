@@ -61,7 +61,7 @@ RECORDS: dict[str, dict[str, Any]] = {
         weights=VECTOR, units=VECTOR, edges=VECTOR, gains=MATRIX, offsets=MATRIX, ramps=RAMPS, power=float,
         shifts=VECTOR,
     ),
-    "threshold": dict(reference=VECTOR, cut=float, tie=float),
+    "threshold": dict(reference=VECTOR, cut=float, tie=float, direct=Maybe(VECTOR)),
     "lengths": dict(edges=VECTOR, offset=DOUBLES, spread=DOUBLES, floor=NUMBER, ceiling=float),
     "usual": dict(edges=INDICES, mean=VECTOR, spread=VECTOR, precision=MATRIX, values=MATRIX),
     "skipped": dict(name=str, reason=str),

@@ -22,7 +22,7 @@ NARROWEST = 4  # scaled to unit length, a narrower layer is little more than a s
 ROWS_PER_CLASS = 30  # fewer give no trustworthy class mean
 LEAST_REACH = 0.01  # of a layer's typical one, so that a neuron that hardly moves drowns no other
 # Every other weight is 1. They were chosen on benchmarks, as docs/method.md says.
-FLAT_RANGE_WEIGHT, STAGE_WEIGHT, PREDICTION_WEIGHT, EMBEDDING_WEIGHT = 0.5, 1.5, 5.0, 12.0
+FLAT_RANGE_WEIGHT, STAGE_WEIGHT, NEIGHBOURS_WEIGHT, PREDICTION_WEIGHT, EMBEDDING_WEIGHT = 0.5, 1.5, 2.0, 6.0, 12.0
 # The more classes a model tells apart, the more of the input its last layers have to keep.
 WEIGHT_PER_BIT, USUAL_CLASSES = 0.2, 8
 
@@ -92,11 +92,11 @@ class _Recipe:
     def without_positions(self) -> Weighted:
         """The first layer's input is a row of columns."""
         taps, runs = self.layout.taps, _runs(self.layout, [0], MAX_COLUMNS)
-        ordered = np.sort(self.rows[:, : runs[0, 1]], axis=0)
+        ordered = np.sort(gather(self.rows, runs, False), axis=0)
         yield tail_view(ordered, runs), 1
         yield favourite_view(ordered, runs), 1
-        yield self.prototypes(runs, by_range(ordered)), 1
-        yield self.prototypes(runs, by_rank(ordered), PROTOTYPES // 2), 1
+        yield self.prototypes(runs, by_range(ordered)), NEIGHBOURS_WEIGHT
+        yield self.prototypes(runs, by_rank(ordered), PROTOTYPES // 2), NEIGHBOURS_WEIGHT
         # Here a vector's length is itself the evidence.
         size = min(taps[0].width + FLAT_NEURONS, MAX_COLUMNS)
         yield self.decorrelated(self.hidden, size, unit=False), 1

@@ -49,7 +49,7 @@ def tail_view(ordered: np.ndarray, runs: np.ndarray) -> View:
         step, last_few = JUST_PAST * _spread(ordered), values[min(9, rows // 3)] - values[0]
         knots = np.vstack([knots, knots[-1] - step - FURTHER * (last_few + step)])
         heights = np.vstack([heights, rows * RARER * np.ones_like(step)])
-        sides.append(ramps_through(sign * knots, heights))
+        sides.append(ramps_through(sign * knots, heights * _varies(ordered)))
     return plain_view(runs, np.hstack(sides), 0)
 
 
@@ -64,7 +64,7 @@ def favourite_view(ordered: np.ndarray, runs: np.ndarray) -> View:
         others = len(ordered) - counts[top].sum()
         favourites[: len(top), column] = values[top]
         depths[: len(top), column] = np.sqrt((len(ordered) + 0.5) / (others + 0.5)) - 1
-    near = EQUAL * _spread(ordered)
+    near, depths = EQUAL * _spread(ordered), depths * _varies(ordered)
     # Each curve dips at each favourite, to a little under the interval's end.
     dips = [
         ramps_through(np.array([value + side * near, value + (side + 1) * near]), np.array([0 * depth, sign * depth]))
@@ -81,6 +81,11 @@ def count_view(values: np.ndarray, runs: np.ndarray) -> View:
     # A ramp of no width would turn rounding into evidence.
     sides = [low[0], np.minimum(low[1], low[0] - least)], [high[0], np.maximum(high[1], high[0] + least)]
     return plain_view(runs, np.hstack([ramps_through(np.array(knots), steps) for knots in sides]), 0)
+
+
+def _varies(ordered: np.ndarray) -> np.ndarray:
+    """A constant has no scale to say what is just past it, so it is left to the raw ranges."""
+    return np.asarray(ordered[0] < ordered[-1])
 
 
 def _spread(ordered: np.ndarray) -> np.ndarray:

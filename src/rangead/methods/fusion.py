@@ -1,13 +1,17 @@
 """Learning how rare each penalty is among normal rows, so that no view owns the threshold."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from rangead.detector import FAR, Fusion, ramps_through
 
 # A curve goes through the penalties that these shares of normal rows reach, if enough rows lie past them.
 SHARES, ROWS_PAST = np.array([0.5, 0.25, 0.1, 0.03, 0.01]), 4
-# It goes on along an exponential tail to these rarities, and past the last one rises slowly, but never stops.
-RARITIES = np.array([6, 8, 11, 16, 25, 50])
+# It goes on to these rarities along a tail that starts as an exponential one, and has become twice as steep
+# after `THINNING` more. Past the last it rises slowly, but never stops.
+RARITIES, THINNING = np.array([6, 8, 11, 16, 25, 50]), 8
+LONGEST_TAIL = 2.0  # in levels for each unit of rarity, so that a gross penalty counts whatever normal ones there were
 POWER = 3
 MOST_STEPS, ROWS_PER_TERM, LEAST_SPREAD, UPPER_END = 64, 30, 0.3, 0.97  # for the table of lengths
 # Rounding must not become evidence, so a unit and a step between knots have a least size.
@@ -20,8 +24,7 @@ def learn_fusion(weights: np.ndarray, penalties: np.ndarray, lengths: np.ndarray
     A penalty that a share p of them reach has the rarity -log p. The score is a mean of their cubes,
     under a cube root, so one view that is sure outweighs several that are mildly surprised.
     """
-    middle, high = np.quantile(penalties, [0.5, 0.95], axis=0)
-    units = np.maximum(0.3 * np.maximum(middle, 0.01 * high), LEAST_UNIT)
+    units = _units(penalties)
     levels = np.log1p(penalties / units, dtype=np.float64)
     edges, gains, offsets = _allow_for_length(levels, lengths)
     at = edges.searchsorted(lengths)
@@ -30,6 +33,19 @@ def learn_fusion(weights: np.ndarray, penalties: np.ndarray, lengths: np.ndarray
     heights = np.vstack([rarities**POWER, np.full(len(units), FAR * RARITIES[-1] ** (POWER - 1))])
     units, edges, gains, offsets = (np.asarray(array, np.float32) for array in (units, edges, gains, offsets))
     return Fusion(weights, units, edges, gains, offsets, ramps_through(knots, heights), 1 / POWER, 0 * gains[:, 0])
+
+
+def straight_fusion(weights: np.ndarray, penalties: np.ndarray) -> Fusion:
+    """For rows whose scores are averaged. Rarity is blind to ordinary rows, whose shift is what moves a mean."""
+    line = np.array([[0], [FAR]]) * np.ones(len(weights))
+    return replace(Fusion.blank(weights), units=_units(penalties).astype(np.float32), ramps=ramps_through(line, line))
+
+
+def _units(penalties: np.ndarray) -> np.ndarray:
+    """A penalty far under its unit adds next to nothing to its level."""
+    # Many penalties are mostly 0, and their scale is that of the others.
+    middles = [np.median(line[line > LEAST_UNIT]) if line.max() > LEAST_UNIT else 0 for line in penalties.T]
+    return np.maximum(0.3 * np.array(middles, float), LEAST_UNIT)
 
 
 def _allow_for_length(levels: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -65,7 +81,12 @@ def _curve(levels: np.ndarray) -> np.ndarray:
     rarities = np.log((rows + 1) / (rows + 1 - levels.searchsorted(knots)))
     start = knots[max(0, len(knots) - 2)]
     tail = levels[levels > start] - start
-    scale = max((tail.sum() + 0.5) / (len(tail) + 1), LEAST_STEP)
+    scale = np.clip((tail.sum() + 0.5) / (len(tail) + 1), LEAST_STEP, LONGEST_TAIL)
     further = np.maximum(RARITIES, rarities[-1])
-    curve = np.array([[*knots, *(knots[-1] + scale * (further - rarities[-1]))], [*rarities, *further]])
+    curve = np.array(
+        [
+            [*knots, *(knots[-1] + scale * THINNING * np.log1p((further - rarities[-1]) / THINNING))],
+            [*rarities, *further],
+        ]
+    )
     return np.pad(curve, ((0, 0), (1 + len(SHARES) - len(knots), 0)), mode="edge")
