@@ -56,18 +56,18 @@ class FusionExpression:
     def __init__(self, fusion: Fusion, convert: Callable[[np.ndarray], Any]) -> None:
         self.weights, self.units, self.power = convert(fusion.weights), convert(fusion.units), float(fusion.power)
         self.ramps = [convert(terms) for terms in fusion.ramps]
-        tables = (np.append(fusion.edges, np.float32(np.inf)), fusion.gains, fusion.offsets, fusion.shifts)
+        tables = (np.append(fusion.edges, np.float32(np.inf)), fusion.gains, fusion.offsets, fusion.factors)
         self.by_length = [convert(table) for table in tables if len(fusion.edges)]
 
     def score(self, xp: Any, penalties: Any, lengths: Any) -> Any:
         levels = level(xp, penalties, self.units)
         if self.by_length:
-            edges, gains, offsets, shifts = self.by_length
+            edges, gains, offsets, factors = self.by_length
             at = xp.asarray(xp.searchsorted(edges, lengths), dtype=xp.int64)
             levels = levels * gains[at] + offsets[at]
         evidence = xp.sum(ramp(xp, levels[:, None], *self.ramps), axis=1)
         score = root(xp.sum(evidence * self.weights, axis=1), self.power)
-        return score - shifts[at] if self.by_length else score
+        return score * factors[at] if self.by_length else score
 
 
 class Expression:

@@ -22,7 +22,7 @@ class Fusion:
     offsets: np.ndarray
     ramps: np.ndarray  # as `ramps_through` gives them
     power: float  # of the root
-    shifts: np.ndarray  # [entry]: taken off the score, so that every band of lengths has the same rate
+    factors: np.ndarray  # [entry]: of the score, so that every band of lengths has the same rate
 
     def __post_init__(self) -> None:
         count, tables = len(self.weights), {self.gains.shape, self.offsets.shape}
@@ -30,7 +30,7 @@ class Fusion:
             self.ramps.shape[::2] != (4, count)
             or len(self.units) != count
             or tables != {(len(self.edges) + 1, count)}
-            or len(self.shifts) != len(self.gains)
+            or len(self.factors) != len(self.gains)
         ):
             raise ValueError("the fusion's arrays do not fit together")
 
@@ -46,5 +46,5 @@ class Fusion:
             0 * ones,
             np.zeros((4, 1, len(weights)), np.float32),
             1,
-            np.zeros(1, np.float32),
+            np.ones(1, np.float32),
         )

@@ -37,10 +37,10 @@ class Packed:
         ]
         fusion = fusion or Fusion.blank(np.empty(0, np.float32))
         self.terms, self.by_length = len(fusion.weights), len(fusion.edges) > 0
-        # The weights, the units, and then a row for each entry: its gains, its offsets, its shift and its edge.
+        # The weights, the units, and then a row for each entry: its gains, its offsets, its factor and its edge.
         terms = np.zeros((2 + len(fusion.gains), 2 * self.terms + 2), np.float32)
         terms[:2, : self.terms] = fusion.weights, fusion.units
-        terms[2:] = np.column_stack([fusion.gains, fusion.offsets, fusion.shifts, np.append(fusion.edges, np.inf)])
+        terms[2:] = np.column_stack([fusion.gains, fusion.offsets, fusion.factors, np.append(fusion.edges, np.inf)])
         reference, limits = np.array(threshold.reference, np.float32), (threshold.cut, ceiling)
         cut, ceiling = map(float, limits)
         # One flat tuple: parallel loops take no nested ones.

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from rangead.detector import Detector, Features, Fusion, FusionExpression, Lengths, Threshold
+from rangead.detector import Detector, Features, Fusion, FusionExpression, Threshold
 from rangead.fitting.held import Held
-from rangead.fitting.lengths import lengths_of_prefixes, levelled
+from rangead.fitting.lengths import band_factors, lengths_of_prefixes, levelled
 from rangead.fitting.settings import Settings
 from rangead.fitting.split import alarm_rank, asked, rows_needed
 from rangead.methods import CEILING, learn_fusion, straight_fusion
@@ -36,7 +36,7 @@ def calibrated(
         raise ValueError("The calibration data has no rows with finite activations.")
     fusion, scores, sizes = detector.fusion, held.penalties[:, 0], held.lengths
     if fusion:
-        fusion = replace(fusion, shifts=0 * fusion.shifts)
+        fusion = replace(fusion, factors=np.ones_like(fusion.factors))
         if fuses and not source.has_positions:
             fusion, scores = _learnt(fusion, held.penalties, np.ones(len(sizes)) if source.window else sizes)
         else:
@@ -59,10 +59,8 @@ def calibrated(
         position = choose_threshold(single, settings, tie, neurons)
         scores, sizes, tie = np.array([row.mean(dtype=float) for row in rows]), np.array(list(map(len, rows))), TIE
     elif fusion and len(fusion.edges) and by_rate:
-        bands, cut = levelled(
-            Lengths(fusion.edges, fusion.shifts, 1 + fusion.shifts, None, CEILING), scores, sizes, settings
-        )
-        fusion, scores = replace(fusion, shifts=bands.offset.astype(np.float32)), bands.standardise(scores, sizes)
+        factors, cut = band_factors(fusion.edges, scores, sizes, settings)
+        fusion, scores = replace(fusion, factors=factors), scores * factors[fusion.edges.searchsorted(sizes)]
     if lengths:
         if by_rate and not source.window:
             lengths, cut = levelled(lengths, scores, sizes, settings)

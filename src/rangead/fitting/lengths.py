@@ -48,6 +48,17 @@ def levelled(
     return table, None
 
 
+def band_factors(
+    edges: np.ndarray, scores: np.ndarray, lengths: np.ndarray, settings: Settings
+) -> tuple[np.ndarray, float | None]:
+    """As `levelled`, by a factor for each entry. Most fused scores are near 0, where a shift would reorder them."""
+    ones = np.ones(len(edges) + 1, np.float32)
+    bands, cut = levelled(Lengths(edges, 0 * ones, ones, None, CEILING), scores, lengths, settings)
+    if cut is None or (cut + bands.offset).min() <= 0:
+        return ones, None
+    return (cut / (cut + bands.offset)).astype(np.float32), cut
+
+
 def _cut(ascending: np.ndarray, settings: Settings) -> float:
     """Between two scores where a whole rank would miss the rate, or on an exponential tail past the highest."""
     if settings.confidence:

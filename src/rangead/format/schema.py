@@ -59,7 +59,7 @@ RECORDS: dict[str, dict[str, Any]] = {
     ),
     "fusion": dict(
         weights=VECTOR, units=VECTOR, edges=VECTOR, gains=MATRIX, offsets=MATRIX, ramps=RAMPS, power=float,
-        shifts=VECTOR,
+        factors=VECTOR,
     ),
     "threshold": dict(reference=VECTOR, cut=float, tie=float, direct=Maybe(VECTOR)),
     "lengths": dict(edges=VECTOR, offset=DOUBLES, spread=DOUBLES, floor=NUMBER, ceiling=float),

@@ -60,7 +60,7 @@ def _detector(old: Record, arrays: Arrays, fused: bool) -> Record:
     weights, units = arrays[old["fusion"]].T
     ramps, ones = np.tile(np.reshape([0, 0, 1e30, 1], (4, 1, 1)), len(units)), np.ones((1, len(units)))
     fusion = dict(
-        weights=weights, units=units, edges=np.empty(0), gains=ones, offsets=0 * ones, ramps=ramps, shifts=np.zeros(1)
+        weights=weights, units=units, edges=np.empty(0), gains=ones, offsets=0 * ones, ramps=ramps, factors=np.ones(1)
     )
     arrays |= {f"fusion {name}": values for name, values in fusion.items()}
     return old | dict(

@@ -65,7 +65,7 @@ def _fuse(levels: np.ndarray, row: int, length: float, fusion: np.ndarray, ramps
     total = np.float32(0)
     for view in range(count):
         total += fusion[0, view] * levels[row, view]
-    return root(total, power) - fusion[entry, -2]
+    return root(total, power) * fusion[entry, -2]
 
 
 @kernel

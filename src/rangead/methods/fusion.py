@@ -32,7 +32,8 @@ def learn_fusion(weights: np.ndarray, penalties: np.ndarray, lengths: np.ndarray
     knots = np.vstack([knots, knots[-1] + FAR])
     heights = np.vstack([rarities**POWER, np.full(len(units), FAR * RARITIES[-1] ** (POWER - 1))])
     units, edges, gains, offsets = (np.asarray(array, np.float32) for array in (units, edges, gains, offsets))
-    return Fusion(weights, units, edges, gains, offsets, ramps_through(knots, heights), 1 / POWER, 0 * gains[:, 0])
+    factors = np.ones(len(gains), np.float32)
+    return Fusion(weights, units, edges, gains, offsets, ramps_through(knots, heights), 1 / POWER, factors)
 
 
 def straight_fusion(weights: np.ndarray, penalties: np.ndarray) -> Fusion:
