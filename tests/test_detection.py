@@ -28,7 +28,7 @@ def on_model(model, normal, odd):
 
 
 def just_past_a_bound(random):
-    rows = np.column_stack([random.random(2200), random.standard_t(2, (2200, 30))])
+    rows = np.column_stack([random.random(2200), random.standard_t(2, (2200, 7))])
     rows[2000:, 0] = 1.05
     return on_table(rows[:2000], rows[2000:])
 
@@ -123,6 +123,15 @@ def test_each_kind_of_view_helps(view, case, monkeypatch):
 
 def test_the_raw_ranges_cover_the_neurons_that_no_view_reads():
     assert one_neuron_of_thousands(None)() == 1
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_one_gross_value_is_flagged_after_few_rows(seed):
+    """Most views are scaled to unit length and see little of it, so the raw ranges must decide alone."""
+    torch.manual_seed(seed)
+    images = torch.randn(120, 3, 6, 6)
+    images[100:, 1, 2, 2] = 100
+    assert rangead.fit(cnn(), images[:100], seed=seed).score(images[100:]).is_anomaly.all()
 
 
 def test_fusing_by_rarity_keeps_a_long_tail_from_owning_the_threshold(monkeypatch):

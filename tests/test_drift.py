@@ -62,3 +62,14 @@ def test_saving_and_batching_change_nothing(detector, tmp_path):
     for row in range(290, 600):
         resumed.update(report[row])
     assert resumed.drift == whole.drift is not None
+
+
+def test_an_alarm_refers_to_the_scores_of_its_own_guard_and_no_other_turns():
+    """In one column, the guards of different turns put their groups in different places."""
+    alarms = 0
+    for seed in range(20):
+        random = np.random.default_rng(seed)
+        guard = rangead.RangeAD(random_state=seed, max_neurons=20).fit(random.normal(size=(600, 1)))
+        assert len(guard.detector.threshold.untied) == 120
+        alarms += rangead.DriftAlarm(guard).update(guard.report(random.normal(size=(20_000, 1))))
+    assert alarms <= 1

@@ -1,5 +1,6 @@
 """Guarding graphs that rangead did not export."""
 
+import json
 import re
 
 import numpy as np
@@ -184,3 +185,19 @@ def test_a_fixed_batch_keeps_outputs_whose_batch_is_not_first(layers, tmp_path):
     monitor = rangead.fit(exported(tmp_path / "model.onnx", model, {"input": x[:2]}, fixed=True), x.numpy())
     for got, expected in zip(monitor(x[:7].numpy())[0], model(x[:7]), strict=True):
         np.testing.assert_allclose(got, expected.detach(), atol=1e-5)
+
+
+def test_known_anomalies_and_evaluate_on_the_command_line(cli):
+    exported("model.onnx", mlp(), {"input": torch.randn(2, 8)})
+    for name, rows in {
+        "normal": torch.randn(600, 8),
+        "more": torch.randn(300, 8),
+        "bad": torch.randn(30, 8) + 2,
+    }.items():
+        np.save(f"{name}.npy", rows.numpy())
+    cli("fit", "normal.npy", "--model", "model.onnx", "--anomalies", "bad.npy", "-o", "guard")
+    found = json.loads(
+        cli("evaluate", "guard", "more.npy", "--model", "model.onnx", "--anomalies", "bad.npy", "--json").out
+    )
+    assert found["anomalies"]["share"] > 0.9 and found["false_alarms"]["total"] == 300 and "a typo" in found["faults"]
+    assert "--model" in cli("evaluate", "guard", "more.npy", code=1).err

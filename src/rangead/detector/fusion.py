@@ -35,7 +35,7 @@ class Fusion:
             raise ValueError("the fusion's arrays do not fit together")
 
     @staticmethod
-    def blank(weights: np.ndarray) -> "Fusion":
+    def blank(weights: np.ndarray, power: float = 1) -> "Fusion":
         """Every score is 0, until the curves are learnt."""
         ones = np.ones((1, len(weights)), np.float32)
         return Fusion(
@@ -45,6 +45,6 @@ class Fusion:
             ones,
             0 * ones,
             np.zeros((4, 1, len(weights)), np.float32),
-            1,
+            power,
             np.ones(1, np.float32),
         )

@@ -138,10 +138,10 @@ def _learnt(fusion: Fusion, penalties: np.ndarray, lengths: np.ndarray) -> tuple
     for fold in np.unique(folds):
         mine = folds == fold
         others = ~mine if folds.any() else mine
-        trial = learn_fusion(fusion.weights, penalties[others], lengths[others])
+        trial = learn_fusion(fusion, penalties[others], lengths[others])
         scores[mine] = _scores(trial, penalties[mine], lengths[mine])
     # Copies of one input are in every fold. They must tie with the score that further copies will get.
-    learnt = learn_fusion(fusion.weights, penalties, lengths)
+    learnt = learn_fusion(fusion, penalties, lengths)
     final = _scores(learnt, penalties, lengths)
     order = np.argsort(final)
     tied = np.isclose(penalties[order[1:]], penalties[order[:-1]], TIE, 1e-7).all(axis=1)

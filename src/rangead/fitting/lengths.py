@@ -51,7 +51,7 @@ def levelled(
 def band_factors(
     edges: np.ndarray, scores: np.ndarray, lengths: np.ndarray, settings: Settings
 ) -> tuple[np.ndarray, float | None]:
-    """As `levelled`, by a factor for each entry. Most fused scores are near 0, where a shift would reorder them."""
+    """As `levelled`, by a factor for each entry. Most scores are low, and a shift would reorder those."""
     ones = np.ones(len(edges) + 1, np.float32)
     bands, cut = levelled(Lengths(edges, 0 * ones, ones, None, CEILING), scores, lengths, settings)
     if cut is None or (cut + bands.offset).min() <= 0:

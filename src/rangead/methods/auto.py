@@ -23,6 +23,9 @@ ROWS_PER_CLASS = 30  # fewer give no trustworthy class mean
 LEAST_REACH = 0.01  # of a layer's typical one, so that a neuron that hardly moves drowns no other
 # Every other weight is 1. They were chosen on benchmarks, as docs/method.md says.
 FLAT_RANGE_WEIGHT, STAGE_WEIGHT, NEIGHBOURS_WEIGHT, PREDICTION_WEIGHT, EMBEDDING_WEIGHT = 0.5, 1.5, 2.0, 6.0, 12.0
+# Views of one row's columns overlap, so rows that are a little odd in all of them would set the threshold.
+# Under this power, one view that is sure outweighs them.
+FLAT_POWER = 3
 # The more classes a model tells apart, the more of the input its last layers have to keep.
 WEIGHT_PER_BIT, USUAL_CLASSES = 0.2, 8
 
@@ -41,7 +44,10 @@ class Auto(Method):
         recipe = _Recipe(rows[:MAX_VIEW_ROWS], layout, random)
         views, weights = zip(*recipe.views(known), strict=True)
         shares = np.array([1 if recipe.pooled else FLAT_RANGE_WEIGHT, *weights], np.float32)
-        scale, fusion = np.asarray(1 / reach, np.float32), Fusion.blank(shares / shares.sum())
+        scale, fusion = (
+            np.asarray(1 / reach, np.float32),
+            Fusion.blank(shares / shares.sum(), 1 if recipe.pooled else 1 / FLAT_POWER),
+        )
         return replace(counting, scale=scale, views=views, fusion=fusion, ceiling=CEILING)
 
 

@@ -11,29 +11,32 @@ SHARES, ROWS_PAST = np.array([0.5, 0.25, 0.1, 0.03, 0.01]), 4
 # It goes on to these rarities along a tail that starts as an exponential one, and has become twice as steep
 # after `THINNING` more. Past the last it rises slowly, but never stops.
 RARITIES, THINNING = np.array([6, 8, 11, 16, 25, 50]), 8
-LONGEST_TAIL = 2.0  # in levels for each unit of rarity, so that a gross penalty counts whatever normal ones there were
-POWER = 3
+SURE = 11  # past this rarity a view must be able to raise the alarm alone, whatever the power
+# However long the tail, it reaches them at most so many levels past the highest normal one, so a gross penalty counts.
+FURTHEST = np.array([1, 2, 3, 4, 5.5, 8])
 MOST_STEPS, ROWS_PER_TERM, LEAST_SPREAD, UPPER_END = 64, 30, 0.3, 0.97  # for the table of lengths
 # Rounding must not become evidence, so a unit and a step between knots have a least size.
 LEAST_UNIT, LEAST_STEP = 1e-5, 0.02
 
 
-def learn_fusion(weights: np.ndarray, penalties: np.ndarray, lengths: np.ndarray) -> Fusion:
+def learn_fusion(blank: Fusion, penalties: np.ndarray, lengths: np.ndarray) -> Fusion:
     """From `[row, view]` penalties of normal rows that shaped no view.
 
-    A penalty that a share p of them reach has the rarity -log p. The score is a mean of their cubes,
-    under a cube root, so one view that is sure outweighs several that are mildly surprised.
+    A penalty that a share p of them reach has the rarity -log p. The score is a mean of their
+    powers, under the root that undoes that power.
     """
+    power = round(1 / blank.power)
     units = _units(penalties)
     levels = np.log1p(penalties / units, dtype=np.float64)
     edges, gains, offsets = _allow_for_length(levels, lengths)
     at = edges.searchsorted(lengths)
     knots, rarities = np.stack([_curve(line) for line in np.sort(levels * gains[at] + offsets[at], axis=0).T], axis=2)
     knots = np.vstack([knots, knots[-1] + FAR])
-    heights = np.vstack([rarities**POWER, np.full(len(units), FAR * RARITIES[-1] ** (POWER - 1))])
+    heights = np.maximum(rarities**power, rarities + np.maximum(rarities - SURE, 0) ** 2)
+    heights = np.vstack([heights, np.full(len(units), FAR * RARITIES[-1] ** (power - 1))])
     units, edges, gains, offsets = (np.asarray(array, np.float32) for array in (units, edges, gains, offsets))
     factors = np.ones(len(gains), np.float32)
-    return Fusion(weights, units, edges, gains, offsets, ramps_through(knots, heights), 1 / POWER, factors)
+    return Fusion(blank.weights, units, edges, gains, offsets, ramps_through(knots, heights), blank.power, factors)
 
 
 def straight_fusion(weights: np.ndarray, penalties: np.ndarray) -> Fusion:
@@ -82,12 +85,8 @@ def _curve(levels: np.ndarray) -> np.ndarray:
     rarities = np.log((rows + 1) / (rows + 1 - levels.searchsorted(knots)))
     start = knots[max(0, len(knots) - 2)]
     tail = levels[levels > start] - start
-    scale = np.clip((tail.sum() + 0.5) / (len(tail) + 1), LEAST_STEP, LONGEST_TAIL)
+    scale = max((tail.sum() + 0.5) / (len(tail) + 1), LEAST_STEP)
     further = np.maximum(RARITIES, rarities[-1])
-    curve = np.array(
-        [
-            [*knots, *(knots[-1] + scale * THINNING * np.log1p((further - rarities[-1]) / THINNING))],
-            [*rarities, *further],
-        ]
-    )
+    reached = knots[-1] + scale * THINNING * np.log1p((further - rarities[-1]) / THINNING)
+    curve = np.array([[*knots, *np.minimum(reached, levels[-1] + FURTHEST)], [*rarities, *further]])
     return np.pad(curve, ((0, 0), (1 + len(SHARES) - len(knots), 0)), mode="edge")
