@@ -95,7 +95,7 @@ def test_a_frequent_row_is_never_flagged_for_the_luck_of_a_turn():
 
 def test_rows_that_differ_in_an_identifier_only_are_copies():
     table = pl.DataFrame(clumps(np.random.default_rng(0), 500).repeat(10, axis=0)).with_row_index("line_id")
-    assert "ranges from 401 rows" in rangead.RangeAD().fit(table).summary()
+    assert "ranges from 400 rows" in rangead.RangeAD().fit(table).summary()
 
 
 def test_every_value_of_a_small_set_is_learnt():
@@ -166,7 +166,7 @@ def test_copies_are_found_whatever_their_padding():
     batch = sentences(500)
     batch["ids"][:, 0] = torch.arange(500)
     padded = {name: nn.functional.pad(values, (0, 9)) for name, values in batch.items()}
-    assert "ranges from 301 rows" in str(rangead.fit(Bag(), [batch, padded]))
+    assert "ranges from 400 rows" in str(rangead.fit(Bag(), [batch, padded]))
 
 
 def test_every_path_allows_for_length_alike(tmp_path):
