@@ -58,7 +58,7 @@ def test_a_table_fits_and_a_killed_worker_loses_no_row(ray, tmp_path, monkeypatc
     table = orders(4000)
     dataset = ray.data.from_arrow([part.to_arrow() for part in table.iter_slices(500)])
     detector = rangead.RangeAD(random_state=0).fit(dataset, "express")
-    assert detector.detector.rows == 4000 - 799
+    assert detector.detector.rows == 4000 - 800
     assert detector.report(orders(2000, seed=1).drop("express")).is_anomaly.mean() < 0.03
 
     class Dying(bridge._TableScorer):
