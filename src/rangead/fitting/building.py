@@ -47,7 +47,10 @@ def known_rows(source: Source[Any], anomalies: Any, settings: Settings) -> np.nd
             raise ValueError('method="paper" counts neurons, and cannot learn from anomalies. Use the default.')
         inputs = unchecked = 0
         for part in map(source.features, source.parts(anomalies, "Reading anomalies")):
-            rows, inputs, unchecked = part[part.sound].values, inputs + len(part), unchecked + int((~part.sound).sum())
+            sound = part.sound
+            inputs += len(part)
+            unchecked += int((~sound).sum())
+            rows = part[sound].values
             sample.add(rows, sample.seen + np.arange(len(rows)))
         if unchecked:
             note(f"{unchecked:,} of the {inputs:,} anomalies are flagged outright, so they teach the guard nothing.")
