@@ -44,8 +44,8 @@ def kind_of(path: PathLike) -> str:
     return _open(path)[1]["kind"]
 
 
-def read(path: PathLike, kind: str, model: Any = None, weights: str | None = None) -> list[Any]:
-    """The parts, as today's classes. A migration may consult the `model` and its fingerprint."""
+def read(path: PathLike, kind: str, model: Any = None, fingerprint: Any = None) -> list[Any]:
+    """The parts, as today's classes. A migration may consult the `model` and take its `fingerprint`."""
     file, metadata = _open(path)
     if metadata["kind"] != kind:
         raise ValueError(f"{path} is of the kind {metadata['kind']!r}, not {kind!r}. Use rangead.load.")
@@ -55,7 +55,7 @@ def read(path: PathLike, kind: str, model: Any = None, weights: str | None = Non
             raise ValueError("its checksum does not match")
         content = json.loads(metadata["content"])
         for version in range(int(metadata["version"]), VERSION):
-            content = MIGRATIONS[version](kind, content, arrays, model, weights)
+            content = MIGRATIONS[version](kind, content, arrays, model, fingerprint)
         return _decode_record(content, KINDS[kind], arrays)
     except (SafetensorError, *_DAMAGE) as error:
         raise ValueError(f"{path} is damaged: {error}.") from error

@@ -68,12 +68,14 @@ RECORDS: dict[str, dict[str, Any]] = {
     # Models.
     "plan": dict(
         taps=["model tap"], skipped=["skipped"], weights=str, precision=TEXT, arguments=Maybe([str]),
+        rank=WHOLE, adapted=Maybe(["adapted"]),
     ),
+    "adapted": dict(name=str, sums=DOUBLES, rounding=float),
     "model tap": _TAP | dict(
         place=str, rank=int, batch_axis=int, channel_axis=int, folded=bool, mask=Maybe("mask"),
         at_input=bool, call=int, calls=int,
     ),
-    "mask": dict(module=str, path=[object], rule={"equals", "differs", "tail", "length"}, value=int),
+    "mask": dict(module=str, path=[object], rule={"equals", "differs", "tail", "length", "margin"}, value=int),
     # Tables and series.
     "table": _NETWORK_SOURCE | dict(target=Maybe("target"), header=[str], named=bool),
     "series": _NETWORK_SOURCE | dict(

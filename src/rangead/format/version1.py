@@ -23,7 +23,7 @@ MASK_NAMES = ("attention_mask", "src_key_padding_mask", "tgt_key_padding_mask", 
 CROSS_ATTENTION = r"(EncDecAttention|encoder_attn|cross_?att\w*)(\.self)?\.(k|v|key|value|c_attn)"
 
 
-def upgrade(kind: str, old: Record, arrays: Arrays, model: Any, weights: str | None) -> Record:
+def upgrade(kind: str, old: Record, arrays: Arrays, model: Any, fingerprint: Any) -> Record:
     if kind == "drift":
         return {"state": old | dict(jitter=0.01, pace=100)}
     holder = old["table"] if kind == "series" else old
@@ -32,9 +32,9 @@ def upgrade(kind: str, old: Record, arrays: Arrays, model: Any, weights: str | N
     if kind in ("table", "series"):
         source, usual = _table(holder, detector), holder["usual"]
     else:
-        source = _graph(old, model, weights) if kind == "onnx" else _plan(old["plan"], kind, model)
+        source = _graph(old, model, fingerprint) if kind == "onnx" else _plan(old["plan"], kind, model)
         source["taps"] = [a | b for a, b in zip(source["taps"], detector["taps"], strict=True)]
-        usual = old.get("columns")
+        source, usual = source | dict(rank=None, adapted=None), old.get("columns")
     if kind == "tokens":
         spread, mean = old["lengths"]["spread"], old["lengths"]["mean"]
         detector["lengths"] = dict(offset=mean, spread=spread, floor=None, ceiling=CEILING)
@@ -111,7 +111,7 @@ def _mask(module: str, name: str, true_is_padding: bool) -> Record:
     return dict(module=module, path=[name], rule="differs" if true_is_padding else "equals", value=0)
 
 
-def _graph(old: Record, model: Any, weights: str | None) -> Record:
+def _graph(old: Record, model: Any, fingerprint: Any) -> Record:
     taps = [
         tap
         | dict(place=tap["value"], at_input=False, call=0, calls=1)
@@ -119,7 +119,7 @@ def _graph(old: Record, model: Any, weights: str | None) -> Record:
         for tap in old["taps"]
     ]
     same = model is not None and _graph_fingerprint(model) == old["weights"]
-    weights = weights if same else old["weights"]
+    weights = fingerprint(model) if same else old["weights"]
     return old | dict(taps=taps, weights=weights, precision=None, arguments=None)
 
 

@@ -45,6 +45,15 @@ def flags(address: int, shape: Any) -> Any:
     return carray(pointer(address), shape, np.bool_)
 
 
+@kernel
+def checksum(addresses: np.ndarray) -> int:
+    """Of the four bytes at each."""
+    total = 0
+    for address in addresses:
+        total = 31 * total + carray(pointer(address), 1, np.int32)[0]
+    return total
+
+
 @inline_kernel
 def report_fields(address: int, rows: int, layers: int) -> Any:
     """The fields in a `report_buffer`, in a Report's order."""

@@ -23,7 +23,8 @@ def pool(
     """Pool `values[row, position, channel, position]` into `features`; the arrays are addresses.
 
     `columns` are the features in a row, the channels to pool, and where their maxima and their
-    means (or -1) start. `mask[row, position]`, unless 0, selects among the leading positions.
+    means (or -1) start. `mask[row, position]`, unless 0, selects among the positions;
+    one of their two axes must then have the size 1.
     A channel with NaN or infinity at any kept position, or with no kept position, pools to a
     value that is not finite.
     """
@@ -51,6 +52,23 @@ def _pool_adjacent(values: np.ndarray, first: int, peak: np.ndarray, total: np.n
             peak[channel] = maximum(peak[channel], highest)
             total[channel] += summed
     return int(values.shape[0] * values.shape[2])
+
+
+@kernel
+def _pool_runs(values: np.ndarray, kept: np.ndarray, first: int, peak: np.ndarray, total: np.ndarray) -> int:
+    """For adjacent positions of which some are padding: each run of real ones is a line."""
+    starts, stops, runs = np.empty(len(kept), np.intp), np.empty(len(kept), np.intp), 0
+    for at in range(len(kept)):
+        if kept[at]:
+            if not runs or stops[runs - 1] != at:
+                starts[runs], runs = at, runs + 1
+            stops[runs - 1] = at + 1
+    for channel in range(len(peak)):
+        for index in range(runs):
+            highest, summed = reduce_line(values[first + channel, starts[index] : stops[index]])
+            peak[channel] = maximum(peak[channel], highest)
+            total[channel] += summed
+    return int(kept.sum())
 
 
 @kernel
@@ -89,7 +107,9 @@ def _pool(part: int, parts: int, kind: Any, *arguments: int) -> None:
                 out[i] = number(line[i])
             continue
         peak[:], total[:] = -np.inf, 0
-        if inner > 1:
+        if inner > 1 and mask:
+            positions = _pool_runs(values[row, 0], flags(mask + row * inner, inner), first, peak, total)
+        elif inner > 1:
             positions = _pool_adjacent(values[row], first, peak, total)
         else:
             kept = np.flatnonzero(flags(mask + row * outer, outer)) if mask else everywhere

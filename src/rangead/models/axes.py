@@ -17,6 +17,7 @@ PROBES = ([0, 1], [0, 1, 2], [2, 0, 1])
 # round it differently in each, and need the loose one.
 TIGHT, LOOSE = 0.02, 0.1
 SAMPLE_ROWS = 64  # of the first batch, enough to find three different inputs and some padding
+SELECTED = "its rows are chosen by their values, so they belong to no input in a fixed way"
 _NOT_FOLLOWING = "its values are random, not finite, or depend on the other inputs of the batch"
 
 

@@ -40,6 +40,18 @@ class ModelSource(Source[Batch]):
         self.model, self.plan, self.closed = model, plan, False
         self.has_columns = not any(tap.pooled for tap in plan.taps)
 
+    @classmethod
+    def has_weights(cls, model: Any, plan: Plan) -> bool:
+        return cls.fingerprint(model) == plan.weights
+
+    @classmethod
+    def check_saved(cls, model: Any, plan: Plan, path: PathLike) -> None:
+        if not cls.has_weights(model, plan):
+            raise ValueError(
+                f"{path} was fitted on other weights than this model's (fingerprint mismatch). "
+                f"Load the same checkpoint in {plan.precision or 'the same precision'}, or fit again."
+            )
+
     @abstractmethod
     def batch_of(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Batch:
         """The arguments of a call."""
@@ -64,6 +76,8 @@ class ModelSource(Source[Batch]):
 
     def identities(self, batch: Batch) -> np.ndarray:
         """Checksums of the inputs without their padding, which differs from batch to batch."""
+        if batch.is_ragged and len(batch) > 1:
+            return np.concatenate([self.identities(single) for single in batch.singles()])
         arrays, sums = {path: self.to_numpy(rows) for path, rows in batch.arrays().items()}, [0] * len(batch)
         masks = [(mask, arrays.pop(mask.path)) for mask in self.plan.masks if not mask.module and mask.path in arrays]
         for values in [*arrays.values(), *(given for _, given in masks if not is_two_valued(given))]:
@@ -76,7 +90,7 @@ class ModelSource(Source[Batch]):
 
     def column_values(self, batch: Batch) -> np.ndarray | None:
         table, *others = batch.arrays().values()
-        if others or table.ndim != 2 or table.shape[1] > MOST_CORRELATED:
+        if others or batch.is_ragged or table.ndim != 2 or table.shape[1] > MOST_CORRELATED:
             return None
         table = self.to_numpy(table)
         return table.astype(np.float32) if table.dtype.kind == "f" else None
@@ -85,6 +99,7 @@ class ModelSource(Source[Batch]):
         return self.features(batch.map(lambda _, like: self.from_numpy(columns, like)))
 
     def faults(self, normal: Sequence[Batch], random: np.random.Generator) -> Iterator[Trial]:
+        normal = [part for batch in normal for part in (batch.singles() if batch.is_ragged else [batch])]
         return model_faults(normal, self.plan, self.to_numpy, self.from_numpy, random)
 
     def as_given(self, batch: Batch) -> np.ndarray:
@@ -132,13 +147,8 @@ class ModelGuard(Guard[Array]):
     def load(cls, path: PathLike, model: Any) -> Self:
         """As `rangead.load`, for a file of this kind of guard."""
         model = cls.source_type.open(model)
-        weights = cls.source_type.fingerprint(model)
-        plan, *rest = archive.read(path, cls.source_type.kind, model, weights)
-        if plan.weights != weights:
-            raise ValueError(
-                f"{path} was fitted on other weights than this model's (fingerprint mismatch). "
-                f"Load the same checkpoint in {plan.precision or 'the same precision'}, or fit again."
-            )
+        plan, *rest = archive.read(path, cls.source_type.kind, model, cls.source_type.fingerprint)
+        cls.source_type.check_saved(model, plan, path)
         return cls(Fitted(cls.source_type(model, plan), *rest))
 
     def score(self, data: Any) -> Report[Array]:

@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+import numpy as np
+
 from rangead.detector import Skipped, Tap
 from rangead.format.schema import stored
 from rangead.methods import Method
@@ -21,12 +23,12 @@ class Mask:
     """How an argument of a module, or of the model (""), tells real positions from padding.
 
     Padding is where it "equals" `value`, where it "differs" from it, in its "tail" of that value,
-    or past the "length" that it holds.
+    or past the "length" that it holds. In a batch of images it is the "margin" of zeros below and to the right.
     """
 
     module: str
     path: Path
-    rule: Literal["equals", "differs", "tail", "length"]
+    rule: Literal["equals", "differs", "tail", "length", "margin"]
     value: int = 0
 
     def real(self, xp: Any, given: Any, steps: Callable[[], Any]) -> Any:
@@ -53,6 +55,16 @@ class ModelTap(Tap):
     calls: int = 1  # how often the module runs in a forward pass
 
 
+@stored("adapted")
+@dataclass(frozen=True)
+class Adapted:
+    """A layer that had an adapter at fit. Merging keeps these sums of its weights, to within `rounding`."""
+
+    name: str
+    sums: np.ndarray
+    rounding: float
+
+
 @stored("plan")
 @dataclass(frozen=True)
 class Plan:
@@ -61,6 +73,8 @@ class Plan:
     weights: str  # their fingerprint
     precision: str | None = None
     arguments: tuple[str, ...] | None = None  # those that held arrays at fit, if that is known
+    rank: int | None = None  # the axes of the first of those arrays, with the batch
+    adapted: tuple[Adapted, ...] | None = None  # None if the fingerprint is of the weights as they are stored
 
     @property
     def masks(self) -> list[Mask]:

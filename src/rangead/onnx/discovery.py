@@ -18,6 +18,7 @@ from rangead.onnx.runtime import Feed, Inputs, fingerprint, start_session
 
 CONVOLUTIONS = ("Conv", "ConvTranspose", "ConvInteger", "FusedConv")
 RECURRENT = ("LSTM", "GRU", "RNN")
+SELECTIONS = ("NonZero", "NonMaxSuppression", "Compress", "Unique")  # their sizes depend on values
 PRODUCTS = ("Gemm", "FusedGemm", "MatMul", "MatMulInteger", "FusedMatMul", "DynamicQuantizeMatMul", "MatMulNBits")
 
 
@@ -55,9 +56,12 @@ def discover(
     # The model's own output is looked at too, in case it is an embedding.
     ends = [output.name for output in model.graph.output[:1] if inputs and output.name not in wanted]
     probe, positions, taps, skipped = _Probe(model, batch, [*wanted, *ends]), {}, [], []
+    selected = _after_selection(model.graph)
     for value, name in wanted.items():
         try:
             tap, positions[name] = probe.describe(name, value, channel_axes.get(value, -1))
+            if tap.folded and value in selected:
+                raise axes.Unwatchable(axes.SELECTED)
             taps.append(replace(tap, at_input=value in inputs))
         except axes.Unwatchable as reason:
             skipped.append(Skipped(name, str(reason)))
@@ -108,6 +112,14 @@ def _weighted_layers(graph: onnx.GraphProto) -> tuple[list[_Layer], dict[str, in
         layers.append(_Layer(node.name or result, node.op_type, source, result))
         inherited |= dict.fromkeys(node.output, layers[-1].channel_axis)
     return layers, inherited
+
+
+def _after_selection(graph: onnx.GraphProto) -> set[str]:
+    values: set[str] = set()
+    for node in graph.node:
+        if node.op_type in SELECTIONS or not values.isdisjoint(node.input):
+            values.update(filter(None, node.output))
+    return values
 
 
 def _match(graph: onnx.GraphProto, patterns: Sequence[str]) -> dict[str, str]:

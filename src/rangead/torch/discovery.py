@@ -12,11 +12,13 @@ from torch import nn
 from rangead.detector import Skipped
 from rangead.fitting import Settings
 from rangead.methods import Method
-from rangead.models.axes import LOOSE, TIGHT, Unwatchable, find_batch_axis
+from rangead.models.axes import LOOSE, SELECTED, TIGHT, Unwatchable, find_batch_axis
 from rangead.models.batch import LABELS, Batch, find_array
 from rangead.models.plan import EVERY_CALL, ModelTap, Plan, candidates, default_taps, embedding_among, left_out, tap_of
-from rangead.torch.model import fingerprint, leading_weight, precision
+from rangead.torch.adapters import adapters_of, wrapped
+from rangead.torch.model import leading_weight, precision
 from rangead.torch.probe import Place, Probe
+from rangead.torch.weights import adapted_layers, fingerprint
 
 Layers = str | type[nn.Module] | Sequence[str | type[nn.Module]] | None
 
@@ -34,7 +36,8 @@ def discover(
 ) -> tuple[Plan, bool]:
     """The plan for watching `model`, and whether the batch had different samples."""
     modules = {name: m for name, m in model.named_modules() if not isinstance(m, torch.jit.ScriptModule)}
-    weighted = [name for name, module in modules.items() if _is_weighted(module) and module is not without]
+    inside = tuple(f"{name}." for name in adapters_of(model))  # merging takes these layers away
+    weighted = [n for n, m in modules.items() if _is_weighted(m) and m is not without and not n.startswith(inside)]
     requests = _match(modules, layers)
     names = list(dict.fromkeys(n for found in requests.values() for n in found)) or weighted or [""]
     survey = _Survey(model, modules, set(names), layers is None and settings.method.watches_inputs, batch)
@@ -51,22 +54,26 @@ def discover(
         raise ValueError(f"No layer of this model can be watched. Inputs must have the batch first.{problems}")
     skipped += [Skipped(name, "TorchScript runs no hooks") for name, _ in model.named_modules() if name not in modules]
     given = [name for name, value in batch.arguments.items() if find_array([value]) is not None]
+    adapted = adapted_layers(model)
     plan = Plan(
         settings.method.prepare(taps, settings.max_neurons),
         tuple(skipped),
-        fingerprint(model),
+        fingerprint(model, adapted),
         str(precision(leading_weight(model))),
         tuple(name for name in given if name not in LABELS),
+        batch.first.ndim,
+        adapted,
     )
     return plan, survey.probe.inputs_vary
 
 
 def _is_weighted(module: nn.Module) -> bool:
-    return _channel_axis(module) is not None and not isinstance(module, nn.Embedding)
+    return _channel_axis(module) is not None and not isinstance(wrapped(module), nn.Embedding)
 
 
 def _channel_axis(module: nn.Module) -> int | None:
     """Where a layer of a known type keeps its channels, on both sides."""
+    module = wrapped(module)
     if isinstance(module, nn.modules.conv._ConvNd):
         return 1
     linear = hasattr(module, "out_features") or hasattr(module, "nf")  # GPT-2's Conv1D has `nf`
@@ -130,7 +137,8 @@ class _Survey:
                     found[place] = tap, positions
                 elif self.ends and not place.module and found:
                     known = sighting.sketch.equals(self.frame.sightings[list(found)[-1]].sketch)
-                    for end in embedding_among(tap, [tap for tap, _ in found.values()], known):
+                    ends = embedding_among(tap, [tap for tap, _ in found.values()], known)
+                    for end in [replace(tap, name="output", role="embedding")] if sighting.is_embedding else ends:
                         found[place] = end, positions
             except Unwatchable as reason:
                 skip(place, str(reason))
@@ -156,6 +164,8 @@ class _Survey:
         batch_axis = find_batch_axis(sketches, self.tolerance)
         channel_axis = self._channels_of(module, shape, batch_axis, place.at_input)
         tap, positions = tap_of(place.module or "model", place.module, shape, 3, batch_axis, channel_axis)
+        if self.probe.is_selected(place, tap.folded):
+            raise Unwatchable(SELECTED)
         if not tap.pooled and (isinstance(module, nn.RNNCellBase) or calls >= RECURRENT_CALLS):
             tap, positions = replace(tap, call=EVERY_CALL, pooled=True), calls
         elif calls > 1:

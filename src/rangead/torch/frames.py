@@ -8,7 +8,9 @@ from torch import Tensor, nn
 
 from rangead.detector import Layout
 from rangead.models.plan import EVERY_CALL, ModelTap, measured
+from rangead.torch.adapters import layer_at
 from rangead.torch.hooks import Frame, Hooks, argument_at, dense
+from rangead.torch.margins import image_sizes, within
 
 
 class Wiring:
@@ -29,11 +31,15 @@ class Wiring:
         # An input's length is that of one tap for each of its sequences.
         self.measured = {taps.index(tap) for tap in measured(taps)}
         self.entered = list(dict.fromkeys([*entered, *(mask.module for mask in self.masks)]))
-        self.hooks = Hooks(*([model.get_submodule(name) for name in part] for part in (names, self.entered)))
+        self.names = names, self.entered
+        self.modules = [[layer_at(model, name) for name in part] for part in self.names]
+        self.hooks = Hooks(*self.modules)
 
 
 class TapFrame(Frame):
     """Hands each tap's value to `take`, and makes sure that none is missed."""
+
+    padded: tuple[int, ...]  # the size of images with their margins
 
     def __init__(self, wiring: Wiring, rows: int) -> None:
         self.wiring, self.rows = wiring, rows
@@ -51,7 +57,10 @@ class TapFrame(Frame):
         for number, mask in enumerate(self.wiring.masks):
             if mask.module == self.wiring.entered[slot]:
                 self.masks.pop(number, None)
-                if isinstance(given := argument_at(arguments, mask.path), Tensor | list):
+                given = argument_at(arguments, mask.path)
+                if mask.rule == "margin":
+                    self.padded, given = given.shape[2:], image_sizes(given)
+                if isinstance(given, Tensor | list):
                     self.masks[number] = torch.as_tensor(given), None
         return False
 
@@ -64,10 +73,13 @@ class TapFrame(Frame):
         positions = value.numel() // (self.rows * tap.channels)
         if real is not None and real.shape[1] == positions:
             return real
-        if given.numel() != self.rows * (1 if mask.rule == "length" else positions):
+        if mask.rule == "margin":
+            real = within(given.to(value.device), self.padded, positions)
+        elif given.numel() == self.rows * (1 if mask.rule == "length" else positions):
+            flat = given.reshape(self.rows, -1).to(value.device)
+            real = mask.real(torch, flat, lambda: torch.arange(positions, device=value.device)).contiguous()
+        else:
             return None
-        flat = given.reshape(self.rows, -1).to(value.device)
-        real = mask.real(torch, flat, lambda: torch.arange(positions, device=value.device)).contiguous()
         self.masks[number] = given, real
         return real
 

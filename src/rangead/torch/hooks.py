@@ -9,8 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
-from rangead.models.batch import Path
+from rangead.models.batch import Path, parts_of
 from rangead.torch.model import positional_names
+
+EMBEDDING = "sentence_embedding"  # a SentenceTransformer gives it after its inputs, in one dict
 
 
 class Frame:
@@ -48,8 +50,7 @@ class Hooks:
 def argument_at(arguments: Any, path: Path) -> Any:
     """None if it was not passed."""
     for key in path:
-        if arguments is not None:
-            arguments = arguments.get(key) if isinstance(key, str) else arguments[key]
+        arguments = (arguments if type(arguments) is dict else parts_of(arguments) or {}).get(key)
     return arguments
 
 
@@ -63,9 +64,8 @@ def dense(value: Any) -> tuple[Any, Tensor | None]:
             return value, None
         padded = value.to_padded_tensor(0.0)
         return padded, _mask_of(torch.tensor([len(row) for row in value.unbind()]), padded)
-    if isinstance(value, dict):
-        value = list(value.values())
-    return dense(value[0]) if isinstance(value, tuple | list) and value else (None, None)
+    parts = parts_of(value)
+    return dense(parts.get(EMBEDDING, next(iter(parts.values())))) if parts else (None, None)
 
 
 def _mask_of(lengths: Tensor, padded: Tensor) -> Tensor:

@@ -43,7 +43,12 @@ class PoolingFrame(TapFrame):
     def take(self, index: int, tap: ModelTap, value: Tensor, mask: Tensor | None) -> None:
         rows, channels, sizes = self.rows, tap.channels, value.shape
         positions = sizes.numel() // (rows * channels)
-        if tap.channel_axis == 1 and not tap.batch_axis and mask is None and value.is_contiguous():
+        if (
+            tap.channel_axis == 1
+            and not tap.batch_axis
+            and (mask is None or sizes[0] == rows)
+            and value.is_contiguous()
+        ):
             outer = sizes[0] // rows
             value, shape = _readable(value), (rows, outer, channels, positions // (outer or 1))
         else:  # no copy when the channels are adjacent in memory, as in a transformer

@@ -1,14 +1,31 @@
 """Facts about a PyTorch model."""
 
-import hashlib
 import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+
+from rangead.models.batch import Ragged, parts_of
+from rangead.torch.adapters import forward_of
+
+# True while a guard runs the model for its own purposes, which are no passes of the app.
+is_trial = ContextVar("is_trial", default=False)
+
+
+@contextmanager
+def trial() -> Iterator[None]:
+    token = is_trial.set(True)
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        is_trial.reset(token)
 
 
 def check_model(model: Any) -> nn.Module:
@@ -45,39 +62,26 @@ def precision(weight: Tensor) -> torch.dtype:
     return weight.dtype
 
 
-def fingerprint(model: nn.Module) -> str:
-    digest = hashlib.sha256()
-    for value in tree_leaves({name: _loaded(model, name, held) for name, held in model.state_dict().items()}):
-        if isinstance(value, Tensor):
-            dense = value.dequantize() if value.is_quantized else value.to_dense()
-            digest.update(str(tuple(value.shape)).encode())
-            digest.update(dense.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
-    return digest.hexdigest()
-
-
-def _loaded(model: nn.Module, name: str, value: Any) -> Any:
-    """Accelerate leaves an offloaded weight on the meta device, and its values with a module's hook."""
-    if not (isinstance(value, Tensor) and value.is_meta):
-        return value
-    parts = name.split(".")
-    for depth in reversed(range(len(parts))):
-        hook = getattr(model.get_submodule(".".join(parts[:depth])), "_hf_hook", None)
-        for found in getattr(hook, "hooks", [hook]):
-            if getattr(found, "weights_map", None) is not None:
-                return found.weights_map[".".join(parts[depth:])]
-    raise ValueError(f"The weight {name!r} is on the meta device, so it has no values. Load the model first.")
-
-
 def positional_names(module: nn.Module) -> list[str]:
-    parameters = inspect.signature(module.forward).parameters.values()
+    parameters = inspect.signature(forward_of(module)).parameters.values()
     return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
 
 
-def to_numpy(tensor: Tensor) -> np.ndarray:
+def to_numpy(tensor: Tensor | Ragged) -> np.ndarray:
+    """Inputs of several sizes are cut to the smallest."""
+    if isinstance(tensor, Ragged):
+        common = tuple(map(slice, np.min([item.shape for item in tensor.items], axis=0)))
+        tensor = torch.stack([item[common] for item in tensor.items])
     tensor = tensor.detach().cpu()
     return (tensor.float() if tensor.dtype is torch.bfloat16 else tensor).numpy()
 
 
+def from_numpy(values: np.ndarray, like: Tensor | Ragged) -> Any:
+    tensor = torch.from_numpy(np.ascontiguousarray(values))
+    return Ragged(tensor.to(like.items[0])) if isinstance(like, Ragged) else tensor.to(like)
+
+
 def float_outputs(output: Any) -> list[np.ndarray]:
-    leaves = (leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor))
-    return [to_numpy(leaf) for leaf in leaves if leaf.is_floating_point()]
+    if isinstance(output, Tensor):
+        return [to_numpy(output)] if output.is_floating_point() else []
+    return [found for part in (parts_of(output) or {}).values() for found in float_outputs(part)]

@@ -7,7 +7,6 @@ from torch import Tensor, nn
 
 from rangead.detector import Expression, Report
 from rangead.fitting import Fitted
-from rangead.models.batch import first_array
 from rangead.models.guard import ModelGuard
 from rangead.support.atomic import PathLike
 from rangead.support.extras import require
@@ -29,10 +28,11 @@ class Monitor(ModelGuard[Tensor], nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> tuple[Any, Report[Tensor]]:
         source = self._source
         model = source.ready(args, kwargs)
-        first = args[0] if args and type(args[0]) is Tensor else first_array((*args, *kwargs.values()))
+        first = args[0] if args and type(args[0]) is Tensor else None
+        first, rows = source.first_input(args, kwargs) if first is None else (first, first.shape[0])
         if not is_plain(first):
-            return self._forward_with_tensors(first, args, kwargs)
-        rows, wiring, packed = first.shape[0], source.wiring, self._packed
+            return self._forward_with_tensors(first, rows, args, kwargs)
+        wiring, packed = source.wiring, self._packed
         frame = CountingFrame(wiring, rows, packed) if self._counts else PoolingFrame(wiring, rows)
         output = frame.run(model, args, kwargs)
         return output, frame.report(packed)
@@ -49,10 +49,10 @@ class Monitor(ModelGuard[Tensor], nn.Module):
         export_onnx(self.source, self.detector, path, example)
 
     def _forward_with_tensors(
-        self, first: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, first: Tensor, rows: int, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Any, Report[Tensor]]:
         wiring = self._source.wiring
-        frame = TensorFrame(wiring, first.shape[0])
+        frame = TensorFrame(wiring, rows)
         output = frame.run(self.model, args, kwargs)
         features = frame.features() if frame.rows else first.new_empty(0, wiring.layout.size).float()
         expression = self._expressions.get(features.device) or self._expression_on(features.device)

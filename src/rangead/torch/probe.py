@@ -1,22 +1,29 @@
 """Running a model on a few samples, to see which of its values can be watched and how."""
 
 import inspect
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
+from torch.overrides import TorchFunctionMode
 
 from rangead.models.axes import PROBES, SAMPLE_ROWS, Sketch, distinct_samples, sketch
-from rangead.models.batch import Batch
+from rangead.models.batch import Batch, Ragged
 from rangead.models.padding import Arrays, Seen, digest, find_masks, is_two_valued
 from rangead.models.plan import Mask, ModelTap
+from rangead.torch.adapters import forward_of
 from rangead.torch.frames import TapFrame, Wiring, channels_last
-from rangead.torch.hooks import Frame, Hooks, dense
-from rangead.torch.model import float_outputs, to_numpy
+from rangead.torch.hooks import EMBEDDING, Frame, Hooks, dense
+from rangead.torch.margins import grid_of, image_sizes
+from rangead.torch.model import float_outputs, from_numpy, to_numpy, trial
+
+# Operations whose results have a size that depends on values.
+_SELECTING = {"nonzero", "argwhere", "masked_select", "unique", "unique_consecutive", "nms"}
 
 
 class Place(NamedTuple):
@@ -30,6 +37,8 @@ class Sighting:
     sketch: Sketch
     repeated: bool  # the same tensor was the input of the layer before
     entered: frozenset[str]  # the modules that take masks and have been called so far
+    selections: int  # how many had been made
+    is_embedding: bool  # by the model's own word
 
 
 class Probe:
@@ -42,15 +51,17 @@ class Probe:
         self.given = {("", path): to_numpy(values[:SAMPLE_ROWS]) for path, values in batch.arrays().items()}
         self.takers = {name: found for name, module in modules.items() if (found := _mask_names(module))}
         samples, self.inputs_vary = distinct_samples(list(self.given.values()))
-        self.frames = [_ProbeFrame(names, inputs, self.takers) for _ in PROBES]
+        images = {name for name in names if isinstance(modules[name], nn.Conv2d)}
+        self.frames = [_ProbeFrame(names, inputs, self.takers, images) for _ in PROBES]
         hooks = Hooks([modules[name] for name in names], [modules[name] for name in self.takers])
         with _experimenting(hooks):
             for frame, order in zip(self.frames, PROBES, strict=True):
-                trial = self._with({key: rows[order] for key, rows in zip(self.given, samples, strict=True)})
+                given = self._with({key: rows[order] for key, rows in zip(self.given, samples, strict=True)})
                 try:
-                    hooks.run(frame, model, *trial.call)
+                    with _Selections(frame.selected):
+                        hooks.run(frame, model, *given.call)
                 except Exception as error:
-                    shapes = ", ".join(str(tuple(values.shape)) for values in trial.arrays().values())
+                    shapes = ", ".join(str(values[order].shape) for values in samples)
                     error.add_note(
                         f"rangead gave the model {len(order)} inputs of the first batch, in shape {shapes}. Each item "
                         "of a list or generator must be a batch; put single inputs in a Dataset, or stack them."
@@ -74,19 +85,75 @@ class Probe:
 
         with _experimenting(wiring.hooks):
             positions = {tap.name: count for tap, count in pooled}
-            return find_masks(run, self.given | inner, omitted, positions)
+            margins = self._margins(wiring)
+            rest = {name: count for name, count in positions.items() if name not in margins}
+            return margins | find_masks(run, self.given | inner, omitted, rest)
+
+    def is_selected(self, place: Place, folded: bool) -> bool:
+        """Whether the rows there may have been chosen by their values, though these samples kept all theirs."""
+        two, three = (frame.selected[: frame.sightings[place].selections] for frame in self.frames[:2])
+        return bool(three) if folded else (2, 3) in zip(two, three, strict=False)
+
+    def _margins(self, wiring: Wiring) -> dict[str, Mask]:
+        """For a model that pads a list of images itself, or is told of padded ones by `pixel_mask`."""
+        name, same = self.frames[1].first_image_layer, self.batch[[0, 0]]
+        if name is None or same.first.ndim != 4:
+            return {}
+        path, image, told = next(iter(same.arrays())), same.first[0], "pixel_mask" in self.takers.get("", ())
+        if told:
+            mixed = same.map(lambda _, array: pad(array, (0, 64, 0, 64)) if array.ndim > 2 else array)
+        else:  # a wide one and a tall one
+            halves = Ragged([image[:, : image.shape[1] // 2], image[:, :, : image.shape[2] // 2]])
+            mixed = same.map(lambda at, array: halves if at == path else array)
+        with suppress(Exception):  # most models take no list
+            (images, second), (_, first) = (self._grids(wiring, name, batch) for batch in (mixed, same))
+            if told or (image_sizes(images) < torch.tensor(images.shape[2:], device=images.device)).any():
+                both = {tap: (first[tap], second[tap]) for tap in first if first[tap] and second[tap]}
+                # Other positions, such as a detector's queries, can be as many by chance, but not at two sizes.
+                found = [tap for tap, (a, b) in both.items() if a[0] == b[0] and (a != b or not told)]
+                return dict.fromkeys(found, Mask(name, ("input",), "margin"))
+        return {}
+
+    def _grids(self, wiring: Wiring, name: str, batch: Batch) -> tuple[Tensor, dict[str, Any]]:
+        """What the layer `name` gets, and the grid that each tap has on those images."""
+        frame, given = _DigestFrame(wiring, {}, {}, batch.first.device), []
+        with self.model.get_submodule(name).register_forward_pre_hook(lambda _, args: given.append(args[0])):
+            frame.run(self.model, *batch.call)
+        (images,), unfolded = given, [tap.name for tap in wiring.taps if not tap.folded]
+        return images, {tap: grid_of(images.shape[2:], frame.digests[tap].shape[1]) for tap in unfolded}
 
     def _with(self, arrays: Arrays) -> Batch:
-        return self.batch.map(lambda path, like: torch.from_numpy(arrays["", path]).to(like))
+        return self.batch.map(lambda path, like: from_numpy(arrays["", path], like))
+
+
+class _Selections(TorchFunctionMode):
+    """Notes how many entries each selection by value kept."""
+
+    def __init__(self, counts: list[int]) -> None:
+        super().__init__()
+        self.counts = counts
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, name = function(*args, **kwargs or {}), getattr(function, "__name__", "")
+        keys = (args[1] if isinstance(args[1], tuple) else args[1:]) if name == "__getitem__" else ()
+        by_mask = any(isinstance(key, Tensor) and key.dtype is torch.bool for key in keys)
+        if by_mask or name in _SELECTING or (name == "where" and len(args) == 1 and not kwargs):
+            self.counts.append(len(result[0] if isinstance(result, tuple) else result))
+        return result
 
 
 class _ProbeFrame(Frame):
-    def __init__(self, names: list[str], inputs: set[str], takers: dict[str, list[str]]) -> None:
+    def __init__(self, names: list[str], inputs: set[str], takers: dict[str, list[str]], images: set[str]) -> None:
+        self.images, self.selected = images, list[int]()
         self.names, self.inputs, self.takers = names, inputs, list(takers.items())
         self.calls: dict[str, int] = {}
         self.sightings: dict[Place, Sighting] = {}
         self.inner_masks: Arrays = {}
         self.entered, self.last_input = frozenset([""]), object()
+
+    @property
+    def first_image_layer(self) -> str | None:
+        return next((name for name in self.calls if name in self.images), None)
 
     def enter(self, slot: int, arguments: dict[str, Any]) -> bool:
         module, names = self.takers[slot]
@@ -104,6 +171,7 @@ class _ProbeFrame(Frame):
         name = self.names[slot]
         call = self.calls.get(name, 0)
         self.calls[name] = call + 1
+        self.entered |= {name}
         for at_input, raw in ((True, args if name in self.inputs else None), (False, output)):
             value, packing = dense(raw)
             if isinstance(value, Tensor) and value.is_floating_point():
@@ -112,7 +180,8 @@ class _ProbeFrame(Frame):
                 if packing is not None:  # its length follows the longest sample
                     value = value.sum(dim=1, keepdim=True)
                 seen = sketch(torch, value.detach().cpu().float())
-                self.sightings[Place(name, call, at_input)] = Sighting(seen, repeated, self.entered)
+                facts = self.entered, len(self.selected), isinstance(raw, Mapping) and EMBEDDING in raw
+                self.sightings[Place(name, call, at_input)] = Sighting(seen, repeated, *facts)
 
 
 class _DigestFrame(TapFrame):
@@ -134,7 +203,7 @@ class _DigestFrame(TapFrame):
 
 
 def _mask_names(module: nn.Module) -> list[str]:
-    return [name for name in inspect.signature(module.forward).parameters if "mask" in name]
+    return [name for name in inspect.signature(forward_of(module)).parameters if "mask" in name]
 
 
 @contextmanager
@@ -143,7 +212,7 @@ def _experimenting(hooks: Hooks) -> Iterator[None]:
     fused = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     try:
-        with torch.no_grad():
+        with trial():
             yield
     finally:
         torch.backends.mha.set_fastpath_enabled(fused)

@@ -1,8 +1,8 @@
 """A PyTorch model as a Source, and the checks that make its ranges valid for a call."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
-from operator import attrgetter
 from typing import Any, ClassVar
 
 import numpy as np
@@ -12,20 +12,21 @@ from torch.compiler import is_compiling
 
 from rangead.detector import Detector, Features
 from rangead.explanations import Explanation, explain_features
-from rangead.models.batch import LABELS, Batch, find_array
+from rangead.models.batch import LABELS, Batch, Ragged, find_array, first_array
 from rangead.models.guard import ModelSource
 from rangead.models.plan import Plan
 from rangead.source import ROUNDING
+from rangead.torch.adapters import layer_at
 from rangead.torch.batches import Feeder
 from rangead.torch.discovery import discover
 from rangead.torch.frames import TensorFrame, Wiring
 from rangead.torch.heat import HeatFrame
-from rangead.torch.kernel_frames import PoolingFrame, is_plain
-from rangead.torch.model import check_model, fingerprint, leading_weight, precision, to_numpy
+from rangead.torch.kernel_frames import PoolingFrame, is_plain, is_transformed
+from rangead.torch.model import check_model, from_numpy, leading_weight, precision, to_numpy, trial
+from rangead.torch.weights import NoValuesError, Tripwire, fingerprint, has_weights
 
 # The layers that behave otherwise in training mode.
 _MODAL = nn.modules.batchnorm._NormBase | nn.modules.dropout._DropoutNd | nn.RNNBase | nn.MultiheadAttention
-_CHANGES = attrgetter("_version")
 
 
 class TorchSource(ModelSource):
@@ -35,19 +36,17 @@ class TorchSource(ModelSource):
     discover: ClassVar[Any] = discover
     read = staticmethod(lambda model, data: Feeder(model, None).batches(data, ""))
     to_numpy = staticmethod(to_numpy)
-    from_numpy = staticmethod(lambda values, like: torch.from_numpy(np.ascontiguousarray(values)).to(like))
+    from_numpy = staticmethod(from_numpy)
+    has_weights = staticmethod(has_weights)
 
     def __init__(self, model: nn.Module, plan: Plan) -> None:
         super().__init__(model, plan)
         self.wiring, self.feeder = Wiring(model, plan.taps), Feeder(model, plan.arguments or ())
         self.input_names = self.feeder.names
-        self.weight = leading_weight(model)
+        self.lock = threading.Lock()
+        self._follow(unchanged=True)
         self.precision = getattr(torch, str(plan.precision).removeprefix("torch."))
         self.rounding, self.gpus = (max(ROUNDING, torch.finfo(self.precision).eps), int(self.weight.is_cuda))
-        self.modal = (model, *(module for module in model.modules() if isinstance(module, _MODAL)))
-        # torch counts the in-place changes of each tensor, which is far quicker to read than its values.
-        self.counted = [weight for weight in model.parameters() if not weight.is_inference()]
-        self.changes = sum(map(_CHANGES, self.counted))
         # A call without its mask has no padding, and no mask matters where nothing is pooled.
         masks = [mask.path[0] for mask in plan.masks if not mask.module]
         masks += [name for name in self.feeder.names if "mask" in name and self.has_columns]
@@ -61,18 +60,16 @@ class TorchSource(ModelSource):
         """The model, if it would run on these arguments as it did at fit."""
         if self.closed:
             self.check_open()
-        for module in self.modal:
-            if module.training:
-                check_model(self.model)
         if precision(self.weight) is not self.precision:
             raise ValueError(
                 f"The monitor was fitted in {self.precision} and the model now runs in {precision(self.weight)}, "
                 "which would change the false-alarm rate. Fit in the precision (and autocast) that you serve in."
             )
-        if not is_compiling() and (changes := sum(map(_CHANGES, self.counted))) != self.changes:
-            if fingerprint(self.model) != self.plan.weights:
-                raise ValueError("The model's weights have changed since the monitor was fitted. Fit it again.")
-            self.changes = changes
+        if not is_compiling() and not (self.tripwire.is_intact() and self.unchanged):
+            self._compare_weights()
+        for module in self.modal:
+            if module.training:
+                check_model(self.model)
         usual = self.takes_one and len(args) == 1 and not kwargs
         if not usual and self.needed is not None and (named := self._named(args, kwargs)) != self.needed:
             raise ValueError(
@@ -81,19 +78,31 @@ class TorchSource(ModelSource):
             )
         return self.model
 
+    def first_input(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Tensor, int]:
+        """A tensor of a call, and the call's number of inputs."""
+        found = first_array((*args, *kwargs.values()), self.plan.rank)
+        return (found.items[0], len(found)) if isinstance(found, Ragged) else (found, found.shape[0])
+
     def batches(self, data: Any, action: str) -> Iterator[Batch]:
         return self.feeder.batches(data, action)
 
     def batch_of(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Batch:
-        return self.feeder.bind(args, kwargs)
+        batch = self.feeder.bind(args, kwargs)
+        if isinstance(first_array(batch.arguments.values(), self.plan.rank), Ragged):
+            return batch.listed()
+        return batch
 
     def features(self, batch: Batch) -> Features:
+        self.ready(*batch.call)
         frame = (PoolingFrame if is_plain(batch.first) else TensorFrame)(self.wiring, len(batch))
         return self._run(frame, batch)
 
     def explain(self, batch: Batch, detector: Detector) -> list[Explanation]:
         if not any(tap.pooled for tap in self.taps):
             return super().explain(batch, detector)
+        if batch.is_ragged and len(batch) > 1:  # each map has the size of its image
+            return [found for single in batch.singles() for found in self.explain(single, detector)]
+        self.ready(*batch.call)
         frame = HeatFrame(self.wiring, len(batch), detector)
         explanations = explain_features(detector, self._run(frame, batch), self.threads)
         frame.add_to(explanations, batch.first)
@@ -114,10 +123,32 @@ class TorchSource(ModelSource):
         super().close()
         self.wiring.hooks.remove()
 
+    def _compare_weights(self) -> None:
+        """A change that keeps the weights' values, such as a move or the merging of an adapter, keeps the guard."""
+        with self.lock:
+            if not self.tripwire.is_intact() and not is_transformed():
+                try:
+                    self._follow(has_weights(self.model, self.plan))
+                except NoValuesError:  # then it gives no values either
+                    self._follow(self.unchanged)
+        if not self.unchanged:
+            raise ValueError(
+                "The model's weights have changed since the monitor was fitted, or an adapter was added or switched. "
+                "Fit it again."
+            )
+
+    def _follow(self, unchanged: bool) -> None:
+        """Look at the model as it is now, where layers may have been swapped."""
+        model, wiring = self.model, self.wiring
+        if unchanged and wiring.modules != [[layer_at(model, name) for name in part] for part in wiring.names]:
+            self.wiring = Wiring(model, self.plan.taps)
+            wiring.hooks.remove()
+        self.modal = (model, *(module for module in model.modules() if isinstance(module, _MODAL)))
+        self.weight, self.unchanged, self.tripwire = leading_weight(model), unchanged, Tripwire(model)
+
     def _run(self, frame: PoolingFrame | TensorFrame, batch: Batch) -> Features:
-        args, kwargs = batch.call
-        with torch.no_grad():
-            frame.run(self.ready(args, kwargs), args, kwargs)
+        with trial():
+            frame.run(self.model, *batch.call)
         values = frame.values if isinstance(frame, PoolingFrame) else to_numpy(frame.features())
         return Features(values, lengths=frame.lengths().numpy() if frame.extents else None)
 

@@ -19,7 +19,7 @@ from rangead.models.plan import Mask, ModelTap, Plan, default_taps
 from rangead.torch.discovery import discover
 from rangead.torch.frames import Wiring, channels_last
 from rangead.torch.hooks import Frame, argument_at, dense
-from rangead.torch.model import to_numpy
+from rangead.torch.model import to_numpy, trial
 from rangead.torch.source import TorchSource
 
 # Early layers know little but the token itself, and late ones are busy with the next.
@@ -99,11 +99,12 @@ class TokenSource(TorchSource):
 
     def run(self, batch: Batch) -> Features:
         inputs, kept = self.prepared(batch)
+        model = self.ready((), inputs)
         frame = TokenFrame(self.wiring, len(batch))
-        return frame.features(kept, self.wiring.hooks.run(frame, self.ready((), inputs), (), inputs))
+        return frame.features(kept, self.wiring.hooks.run(frame, model, (), inputs))
 
     def features(self, batch: Batch) -> Features:
-        with torch.no_grad():
+        with trial():
             return replace(self.run(batch), output=None)
 
     def check_causal(self, batch: Batch) -> None:
