@@ -10,26 +10,30 @@ if TYPE_CHECKING:
     from rangead.api import fit as fit
     from rangead.api import fit_tokens as fit_tokens
     from rangead.api import load as load
+    from rangead.apps.monitor import AppMonitor as AppMonitor
     from rangead.detector.report import Report as Report
     from rangead.drift import DriftAlarm as DriftAlarm
     from rangead.evaluation import Evaluation as Evaluation
     from rangead.explanations.explanation import Explanation as Explanation
     from rangead.guard import Guard as Guard
+    from rangead.language.chat import ChatMonitor as ChatMonitor
+    from rangead.language.tokens import TokenMonitor as TokenMonitor
     from rangead.onnx.monitor import OnnxMonitor as OnnxMonitor
     from rangead.page.page import write_report as write_report
     from rangead.series.detector import SeriesDetector as SeriesDetector
     from rangead.tables.estimator import RangeAD as RangeAD
     from rangead.torch.monitor import Monitor as Monitor
-    from rangead.torch.tokens import TokenMonitor as TokenMonitor
 else:
     # Loaded on first use: torch, Numba and scikit-learn each take a while, and few callers need all.
     _HOMES = dict(
         fit="api", fit_tokens="api", load="api", Report="detector.report", DriftAlarm="drift",
         Explanation="explanations.explanation", Guard="guard", OnnxMonitor="onnx.monitor",
         write_report="page.page", SeriesDetector="series.detector", RangeAD="tables.estimator",
-        Evaluation="evaluation", Monitor="torch.monitor", TokenMonitor="torch.tokens",
+        Evaluation="evaluation", Monitor="torch.monitor", TokenMonitor="language.tokens",
+        ChatMonitor="language.chat", AppMonitor="apps.monitor",
     )  # fmt: skip
-    _ABSENT = tuple(extra for extra in ("onnx", "torch") if not find_spec(extra))
+    _NEEDS = dict(onnx="onnx", torch="torch", apps="torch", language="torch")
+    _ABSENT = tuple(folder for folder, extra in _NEEDS.items() if not find_spec(extra))
     __all__ = [name for name, home in _HOMES.items() if not home.startswith(_ABSENT)]
 
     def __getattr__(name: str) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable, Sequence
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, Unpack, overload
 
@@ -13,18 +14,21 @@ from rangead.support.atomic import PathLike
 if TYPE_CHECKING:
     from torch.nn import Module
 
+    from rangead.apps.monitor import AppMonitor
     from rangead.drift import DriftAlarm
+    from rangead.language.chat import ChatMonitor
+    from rangead.language.tokens import TokenMonitor
     from rangead.onnx.monitor import OnnxMonitor
     from rangead.series.detector import SeriesDetector
     from rangead.tables.estimator import RangeAD
     from rangead.torch.discovery import Layers
     from rangead.torch.monitor import Monitor
-    from rangead.torch.tokens import TokenMonitor
 
 # Each token is a row, so a language model's neurons are capped to keep generation quick.
 TOKEN_NEURONS = 4096
 _GUARDS = dict(
-    torch="torch.monitor:Monitor", tokens="torch.tokens:TokenMonitor", onnx="onnx.monitor:OnnxMonitor",
+    torch="torch.monitor:Monitor", tokens="language.tokens:TokenMonitor", onnx="onnx.monitor:OnnxMonitor",
+    app="apps.monitor:AppMonitor", chat="language.chat:ChatMonitor",
     table="tables.estimator:RangeAD", series="series.detector:SeriesDetector", drift="drift:DriftAlarm",
 )  # fmt: skip
 
@@ -39,8 +43,14 @@ class FitOptions(Options, total=False):
 @overload
 def fit(model: PathLike, normal_data: Any, **options: Unpack[FitOptions]) -> OnnxMonitor: ...
 @overload
+def fit(model: Any, normal_data: Any, *, call: Callable[..., Any], **options: Unpack[FitOptions]) -> AppMonitor: ...
+@overload
+def fit(model: Module, normal_data: Sequence[str], **options: Unpack[FitOptions]) -> AppMonitor: ...
+@overload
 def fit(model: Module, normal_data: Any, **options: Unpack[FitOptions]) -> Monitor: ...
-def fit(model: Any, normal_data: Any, **options: Unpack[FitOptions]) -> Any:
+@overload
+def fit(model: Callable[..., Any], normal_data: Any, **options: Unpack[FitOptions]) -> AppMonitor: ...
+def fit(model: Any, normal_data: Any, *, call: Callable[..., Any] | None = None, **options: Unpack[FitOptions]) -> Any:
     """Record a model's normal ranges in one pass, and return a monitor that checks them.
 
     >>> import torch, rangead
@@ -52,9 +62,13 @@ def fit(model: Any, normal_data: Any, **options: Unpack[FitOptions]) -> Any:
     [False, True]
 
     Args:
-        model: A `torch.nn.Module` in eval mode, or the path of an .onnx file.
+        model: A `torch.nn.Module` in eval mode, the path of an .onnx file, a Hugging Face
+            pipeline or a SentenceTransformer.
         normal_data: A tensor, an array, a Dataset, a DataLoader, a Ray dataset or any iterable
-            of batches. A batch is a tensor, `(x, y)`, or a dict of keyword arguments.
+            of batches. A batch is a tensor, `(x, y)`, or a dict of keyword arguments. For a pipeline
+            or a SentenceTransformer, the raw inputs, such as texts.
+        call: The function that your app calls instead of the model, such as `model.generate`. The
+            guard is then called as that function is.
         method: "auto", or "paper", whose score is exactly the paper's Eq. 1.
         layers: Names, glob patterns or module types, each watched at its output.
         quantile: The paper's sigma: 0.01 for "paper", 0.001 for "auto". 0 is minimum and maximum.
@@ -74,17 +88,35 @@ def fit(model: Any, normal_data: Any, **options: Unpack[FitOptions]) -> Any:
         shards: For a Ray dataset, the tasks to fit in; by default one for each core or GPU.
         seed: For the hold-out and the sample.
     """
-    kind = "onnx" if isinstance(model, str | os.PathLike) else "torch"
-    return _guard_class(kind).fit(model, normal_data, **options)
+    if isinstance(model, str | os.PathLike):
+        if call is not None:
+            raise ValueError("An ONNX graph has one entry point, so it takes no call=.")
+        return _guard_class("onnx").fit(model, normal_data, **options)
+    if call is not None or resolve_name("rangead.apps.app:is_app")(model, normal_data):
+        return _guard_class("app").fit(model, normal_data, call=call, **options)
+    return _guard_class("torch").fit(model, normal_data, **options)
 
 
-def fit_tokens(model: Module, normal_data: Any, **options: Unpack[FitOptions]) -> TokenMonitor:
+@overload
+def fit_tokens(
+    model: Module, normal_data: Any, tokenizer: None = None, **options: Unpack[FitOptions]
+) -> TokenMonitor: ...
+@overload
+def fit_tokens(
+    model: Module, normal_data: Any, tokenizer: Callable[..., Any], **options: Unpack[FitOptions]
+) -> ChatMonitor: ...
+def fit_tokens(model: Module, normal_data: Any, tokenizer: Any = None, **options: Unpack[FitOptions]) -> Any:
     """Guard a causal language model token by token.
 
-    `normal_data` yields batches with `input_ids` and perhaps `attention_mask`. The options are
-    those of `rangead.fit`; `max_neurons` is 4,096 by default. Whole sequences are held out.
+    With a `tokenizer`, each item of `normal_data` is a user's message or a list of chat messages, and
+    the verdict is on the meaning of the user's last message. Without one, it yields batches with
+    `input_ids` and perhaps `attention_mask`, and the verdict is on whole sequences. The options are
+    those of `rangead.fit`; `max_neurons` is 4,096 by default.
     """
-    return _guard_class("tokens").fit(model, normal_data, **{"max_neurons": TOKEN_NEURONS, **options})
+    options = {"max_neurons": TOKEN_NEURONS, **options}
+    if tokenizer is None:
+        return _guard_class("tokens").fit(model, normal_data, **options)
+    return _guard_class("chat").fit(model, normal_data, tokenizer=tokenizer, **options)
 
 
 @overload
@@ -92,17 +124,26 @@ def load(path: PathLike, model: None = None) -> RangeAD | SeriesDetector | Drift
 @overload
 def load(path: PathLike, model: PathLike) -> OnnxMonitor: ...
 @overload
-def load(path: PathLike, model: Module) -> Monitor | TokenMonitor: ...
-def load(path: PathLike, model: Any = None) -> Any:
+def load(path: PathLike, model: Module) -> Monitor | TokenMonitor | AppMonitor: ...
+@overload
+def load(path: PathLike, model: Module, *, tokenizer: Any) -> ChatMonitor: ...
+@overload
+def load(path: PathLike, model: Any, *, call: Callable[..., Any] | None = None) -> AppMonitor: ...
+def load(path: PathLike, model: Any = None, *, call: Callable[..., Any] | None = None, tokenizer: Any = None) -> Any:
     """Open a saved monitor (with the model it was fitted on), detector or drift alarm.
 
+    A function that was given as `call`, and a `tokenizer`, are not saved, so pass them again.
     Each class has a `load` of its own too, whose result an editor knows exactly.
     """
     kind = archive.kind_of(path)
-    if (model is not None) != (kind in ("torch", "tokens", "onnx")):
+    if (model is not None) != (kind not in ("table", "series", "drift")):
         problem = "guards a model: call load(path, model)" if model is None else "needs no model: call load(path)"
         raise ValueError(f"{path} {problem}.")
-    return _guard_class(kind).load(path) if model is None else _guard_class(kind).load(path, model)
+    guard = _guard_class(kind)
+    extras = {name: value for name, value in dict(call=call, tokenizer=tokenizer).items() if value is not None}
+    for name in extras.keys() - set(getattr(guard, "extras", ())):
+        raise ValueError(f"{path} was fitted without {name}=, so leave it out.")
+    return guard.load(path) if model is None else guard.load(path, model, **extras)
 
 
 def _guard_class(kind: str) -> Any:

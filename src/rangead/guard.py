@@ -126,7 +126,7 @@ class Guard(Generic[Array]):
 
     def features(self, data: Any, action: str) -> Iterator[Features]:
         source, batches = self.source, self.batches(data, action)
-        return (source.features(piece) for batch in batches for piece in source.pieces(batch))
+        return (source.features(piece) for batch in batches for piece in source.pieces(source.varied(batch)))
 
     def explain_batch(self, batch: Any) -> list[Explanation]:
         if not len(batch):

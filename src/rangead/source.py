@@ -67,7 +67,12 @@ class Source(ABC, Generic[Batch]):
         return (batch,)
 
     def parts(self, data: Any, action: str) -> Iterator[Batch]:
-        return (piece for batch in self.batches(data, action) for piece in self.pieces(batch))
+        """`data` to learn from."""
+        return (piece for batch in self.batches(data, action) for piece in self.pieces(self.varied(batch)))
+
+    def varied(self, batch: Batch) -> Batch:
+        """Inputs to learn from, with such changes as must not raise the alarm."""
+        return batch
 
     def as_fitted(self, on_worker: bool) -> AbstractContextManager[Any]:
         """On a cluster's worker, restores the state of the thread that started the fit."""

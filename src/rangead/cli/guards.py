@@ -13,6 +13,7 @@ from rangead.fitting import Settings
 from rangead.format import archive
 from rangead.guard import Guard, summarise
 from rangead.models.plan import Plan
+from rangead.models.saved import Chat, Entry
 from rangead.series.detector import SeriesDetector
 from rangead.series.source import SeriesSource
 from rangead.tables.guard import RowGuard
@@ -64,7 +65,12 @@ def inspect_guard(path: Path, as_json: bool) -> None:
 
 
 def show(
-    kind: str, source: Plan | TableSource | SeriesSource, detector: Detector, settings: Settings, *, as_json: bool
+    kind: str,
+    source: Plan | Entry | Chat | TableSource | SeriesSource,
+    detector: Detector,
+    settings: Settings,
+    *,
+    as_json: bool,
 ) -> None:
     threshold = detector.threshold
     facts: dict[str, Any] = dict(
@@ -72,7 +78,7 @@ def show(
         threshold=threshold.cut, false_alarm_rate=threshold.false_alarm_rate,
         layers={tap.name: tap.width for tap in detector.taps},
     )  # fmt: skip
-    if isinstance(source, Plan):
+    if isinstance(source, Plan | Entry | Chat):
         title, details = f"Guard of a model ({kind})", source.describe()
     else:
         title, details = source.describe()

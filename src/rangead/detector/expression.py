@@ -23,6 +23,7 @@ class ViewExpression:
         self.columns = convert(view.runs[:, 0].copy()) if len(view.runs) == len(view.centre) else None
         self.ramps = [convert(terms) for terms in view.ramps if len(terms)]
         self.centre = convert(view.centre) if view.centre.any() else None
+        self.origin = convert(view.origin) if len(view.origin) else None
         self.matrix, self.bias = convert(view.matrix), convert(view.bias)
         self.low, self.high = convert(view.low), convert(view.high)
         # All lengths in two small products, which is fewer calls than one for each run.
@@ -35,6 +36,8 @@ class ViewExpression:
             values = xp.concatenate([features[:, start:stop] for start, stop in self.runs], axis=1)
         else:
             values = features[:, self.columns]
+        if self.origin is not None:
+            values = values - self.origin
         if self.floor:
             values = values / (xp.sqrt((values * values) @ self.to_runs + self.floor) @ self.from_runs)
         if self.ramps:

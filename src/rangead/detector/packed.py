@@ -55,6 +55,7 @@ class Packed:
             stack_padded([view.bias for view in views], np.float32, 1),
             stack_padded([view.low for view in views], np.float32, 2),
             stack_padded([view.high for view in views], np.float32, 2),
+            stack_padded([view.origin if len(view.origin) else 0 * view.centre for view in views], np.float32, 1),
         )  # fmt: skip
         # The addresses that `check` and `conclude_counts` take.
         self._borders = [np.array(ranges[0][:, span], np.float32, order="C") for span in layout.peaks]

@@ -47,6 +47,11 @@ class Report(Generic[Array]):
         """The same report as NumPy arrays. For tensors on a GPU this waits for the device."""
         return self.map(lambda field: np.asarray(field.cpu() if hasattr(field, "cpu") else field))
 
+    def to_dict(self) -> dict[str, Any]:
+        """A list for each field, fit for JSON. A token without a score has None."""
+        arrays = vars(self.numpy()).items()
+        return {name: np.ma.masked_invalid(values).tolist() for name, values in arrays}
+
     @staticmethod
     def packed(buffer: Buffer, rows: int, layers: int, convert: Callable[[np.ndarray], Other]) -> "Report[Other]":
         """Of a `report_buffer`. Each field becomes an array when it is first read."""

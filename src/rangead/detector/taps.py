@@ -18,8 +18,8 @@ class Tap:
     pooled: bool = False  # it has positions (pixels, tokens, time steps), and gives their maximum
     averaged: bool = False  # it gives their mean too
     # The largest of the "logits" is the predicted class; "residual" is a token's own state; an "embedding" is
-    # the output of a model that has no head.
-    role: Literal["hidden", "logits", "residual", "embedding"] = "hidden"
+    # the output of a model that has no head; a "message" is the mean of the states of its tokens.
+    role: Literal["hidden", "logits", "residual", "embedding", "message"] = "hidden"
 
     def __post_init__(self) -> None:
         if not 0 < self.width <= self.channels or self.averaged > self.pooled:

@@ -1,6 +1,7 @@
 """A view: ranges in coordinates of its own, one set for each group of normal rows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Literal
 
 import numpy as np
 
@@ -26,6 +27,10 @@ class View:
     low: np.ndarray  # [group, coordinate]
     high: np.ndarray
     squared: bool
+    # What it was learnt from, which says how more rows extend it. No score depends on this.
+    kind: Literal["groups", "tails", "favourites", "counts", "fixed"] = "groups"
+    # Unless empty, this is taken off before the runs are scaled, so that directions are seen from there.
+    origin: np.ndarray = field(default_factory=lambda: np.empty(0, np.float32))
 
     def __post_init__(self) -> None:
         size, groups, lengths = len(self.centre), len(self.bias), np.diff(self.runs)
@@ -34,7 +39,7 @@ class View:
             raise ValueError(f"a view's arrays do not fit together: {shapes}")
         if self.low.shape != (groups, self.mapped or size) or self.mapped < 0:
             raise ValueError("a view's intervals do not fit its coordinates")
-        if self.runs.min() < 0 or lengths.min() < 1 or lengths.sum() != size:
+        if self.runs.min() < 0 or lengths.min() < 1 or lengths.sum() != size or len(self.origin) not in (0, size):
             raise ValueError("a view's runs do not add up to its size")
 
     @property

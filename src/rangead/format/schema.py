@@ -29,7 +29,7 @@ class Maybe:
 VECTOR, MATRIX, INDICES = Array("f4", 1), Array("f4", 2), Array("i8", 1)
 DOUBLES, DOUBLE_MATRIX, RAMPS = Array("f8", 1), Array("f8", 2), Array("f4", 3)
 NUMBER, WHOLE, TEXT, FLAG = Maybe(float), Maybe(int), Maybe(str), Maybe(bool)
-_ROLES = {"hidden", "logits", "residual", "embedding"}
+_ROLES = {"hidden", "logits", "residual", "embedding", "message"}
 _TAP = dict(name=str, channels=int, width=int, pooled=bool, averaged=bool, role=_ROLES)
 _NETWORK_SOURCE = dict(
     columns=["column"],
@@ -56,6 +56,7 @@ RECORDS: dict[str, dict[str, Any]] = {
     "view": dict(
         runs=Array("i8", 2), length_floor=float, ramps=RAMPS, centre=VECTOR, matrix=MATRIX,
         bias=VECTOR, low=MATRIX, high=MATRIX, squared=bool,
+        kind={"groups", "tails", "favourites", "counts", "fixed"}, origin=VECTOR,
     ),
     "fusion": dict(
         weights=VECTOR, units=VECTOR, edges=VECTOR, gains=MATRIX, offsets=MATRIX, ramps=RAMPS, power=float,
@@ -70,6 +71,8 @@ RECORDS: dict[str, dict[str, Any]] = {
         taps=["model tap"], skipped=["skipped"], weights=str, precision=TEXT, arguments=Maybe([str]),
         rank=WHOLE, adapted=Maybe(["adapted"]),
     ),
+    "app": dict(plan="plan", module=str, method=str, call=TEXT, in_order=bool),
+    "chat": dict(plan="plan", sample=[int], tokens="detector"),
     "adapted": dict(name=str, sums=DOUBLES, rounding=float),
     "model tap": _TAP | dict(
         place=str, rank=int, batch_axis=int, channel_axis=int, folded=bool, mask=Maybe("mask"),
@@ -114,7 +117,7 @@ RECORDS: dict[str, dict[str, Any]] = {
     ),
 }  # fmt: skip
 
-_SOURCES = dict(torch="plan", tokens="plan", onnx="plan", table="table", series="series")
+_SOURCES = dict(torch="plan", tokens="plan", onnx="plan", app="app", chat="chat", table="table", series="series")
 # The top level of each kind of file.
 KINDS: dict[str, dict[str, Any]] = {
     kind: dict(source=source, detector="detector", settings="settings", usual=Maybe("usual"))

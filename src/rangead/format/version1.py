@@ -55,7 +55,9 @@ def _detector(old: Record, arrays: Arrays, fused: bool) -> Record:
     views = []
     for view in old["views"]:
         arrays[name := f"{view['centre']} ramps"] = np.zeros((4, 0, len(arrays[view["centre"]])))
-        views.append(view | dict(length_floor=1e-20 if view["unit"] else 0, ramps=name, squared=True))
+        arrays[f"{name} origin"], is_open = np.empty(0), arrays[view["high"]].max() > 1e20
+        added = dict(ramps=name, squared=True, kind="fixed" if is_open else "groups", origin=f"{name} origin")
+        views.append(view | added | dict(length_floor=1e-20 if view["unit"] else 0))
     # Each penalty's logarithm counted as it was, so its curve is one straight ramp.
     weights, units = arrays[old["fusion"]].T
     ramps, ones = np.tile(np.reshape([0, 0, 1e30, 1], (4, 1, 1)), len(units)), np.ones((1, len(units)))

@@ -48,17 +48,17 @@ def range_penalty(values: np.ndarray, ranges: np.ndarray, terms: np.ndarray) -> 
 
 
 @inline_kernel
-def _gather(features: np.ndarray, runs: np.ndarray, floor: Any, out: np.ndarray) -> None:
+def _gather(features: np.ndarray, runs: np.ndarray, origins: np.ndarray, floor: Any, out: np.ndarray) -> None:
     at = 0
     for index in range(len(runs)):
-        values, part = features[runs[index, 0] : runs[index, 1]], out[at:]
+        values, origin, part = features[runs[index, 0] : runs[index, 1]], origins[at:], out[at:]
         gain = np.float32(1)
         if floor:
             for i in range(len(values)):
-                part[i] = values[i] * values[i]
+                part[i] = (values[i] - origin[i]) * (values[i] - origin[i])
             gain /= np.sqrt(reduce_line(part[: len(values)])[1] + floor)
         for i in range(len(values)):
-            part[i] = values[i] * gain
+            part[i] = (values[i] - origin[i]) * gain
         at += len(values)
 
 
@@ -83,13 +83,14 @@ def view_scratch(rows: int, views: Any) -> tuple[np.ndarray, np.ndarray]:
 @kernel
 def view_penalties(features: np.ndarray, views: Any, block: np.ndarray, mapped: np.ndarray, out: np.ndarray) -> None:
     """For one block of rows. `out[row, 0]` is left for the raw ranges."""
-    sizes, runs, floors, ramps, centres, panels, spans, biases, lows, highs = views
+    sizes, runs, floors, ramps, centres, panels, spans, biases, lows, highs, origins = views
     rows = len(features)
     for view in range(len(sizes)):
         size, new, groups, run_count, ramp_count, squared = sizes[view]
         used, floor, centre, bias = runs[view, :run_count], floors[view], centres[view], biases[view]
+        origin = origins[view]
         for row in range(rows):
-            _gather(features[row], used, floor, block[row])
+            _gather(features[row], used, origin, floor, block[row])
         if ramp_count:
             _bend(block, rows, size, ramps[view], ramp_count)
         for row in range(rows):

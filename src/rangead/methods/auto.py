@@ -43,10 +43,10 @@ class Auto(Method):
         reach += LEAST_REACH * typical_of_tap(reach.sum(axis=0), layout) + 1e-8
         recipe = _Recipe(rows[:MAX_VIEW_ROWS], layout, random)
         views, weights = zip(*recipe.views(known), strict=True)
-        shares = np.array([1 if recipe.pooled else FLAT_RANGE_WEIGHT, *weights], np.float32)
+        shares = np.array([FLAT_RANGE_WEIGHT if recipe.is_flat else 1, *weights], np.float32)
         scale, fusion = (
             np.asarray(1 / reach, np.float32),
-            Fusion.blank(shares / shares.sum(), 1 if recipe.pooled else 1 / FLAT_POWER),
+            Fusion.blank(shares / shares.sum(), 1 / FLAT_POWER if recipe.is_flat else 1),
         )
         return replace(counting, scale=scale, views=views, fusion=fusion, ceiling=CEILING)
 
@@ -60,6 +60,7 @@ class _Recipe:
         self.hidden = self.with_role("hidden") or [0]
         self.wide = [i for i in self.hidden if layout.taps[i].width >= NARROWEST]
         self.pooled = [i for i in self.wide if layout.taps[i].pooled]
+        self.is_flat = not (self.pooled or self.with_role("message"))
         last = layout.taps[-1]
         self.classifies = last.role == "logits" and last.width == last.channels > 2
 
@@ -69,6 +70,8 @@ class _Recipe:
     def views(self, known: np.ndarray) -> list[tuple[View, float]]:
         if residual := self.with_role("residual"):
             found = [(self.decorrelated([i], FLAT_COLUMNS), STAGE_WEIGHT) for i in residual]
+        elif states := self.with_role("message"):
+            found = [*self.of_messages(states)]
         else:
             found = [*(self.with_positions() if self.pooled else self.without_positions())]
         for i in self.with_role("embedding"):
@@ -79,6 +82,13 @@ class _Recipe:
             view = known_view(self.rows, known, _runs(self.layout, taps, MAX_COLUMNS))
             found.append((view, sum(weight for _, weight in found)))
         return found
+
+    def of_messages(self, states: list[int]) -> Weighted:
+        """A language model's states share most of their length, so a topic is a direction from their mean."""
+        yield from ((self.decorrelated([i], MAX_COLUMNS), 1) for i in states)
+        runs = _runs(self.layout, states, 2 * MAX_COLUMNS)
+        origin = gather(self.rows, runs, False).mean(axis=0)
+        yield prototype_view(self.rows, runs, None, PROTOTYPES, self.random, origin), len(states)
 
     def with_positions(self) -> Weighted:
         depth, taps = len(self.pooled), self.layout.taps

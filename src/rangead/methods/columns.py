@@ -50,7 +50,7 @@ def tail_view(ordered: np.ndarray, runs: np.ndarray) -> View:
         knots = np.vstack([knots, knots[-1] - step - FURTHER * (last_few + step)])
         heights = np.vstack([heights, rows * RARER * np.ones_like(step)])
         sides.append(ramps_through(sign * knots, heights * _varies(ordered)))
-    return plain_view(runs, np.hstack(sides), 0)
+    return plain_view(runs, np.hstack(sides), 0, "tails")
 
 
 def favourite_view(ordered: np.ndarray, runs: np.ndarray) -> View:
@@ -71,7 +71,7 @@ def favourite_view(ordered: np.ndarray, runs: np.ndarray) -> View:
         for value, depth in zip(favourites, depths, strict=True)
         for side, sign in ((-2, -1), (1, 1))
     ]
-    return plain_view(runs, np.hstack(dips), -0.98 * depths[0])
+    return plain_view(runs, np.hstack(dips), -0.98 * depths[0], "favourites")
 
 
 def count_view(values: np.ndarray, runs: np.ndarray) -> View:
@@ -80,7 +80,7 @@ def count_view(values: np.ndarray, runs: np.ndarray) -> View:
     least, steps = EQUAL * _spread(np.sort(values, axis=0)), np.array([[0], [1]]) * np.ones(values.shape[1])
     # A ramp of no width would turn rounding into evidence.
     sides = [low[0], np.minimum(low[1], low[0] - least)], [high[0], np.maximum(high[1], high[0] + least)]
-    return plain_view(runs, np.hstack([ramps_through(np.array(knots), steps) for knots in sides]), 0)
+    return plain_view(runs, np.hstack([ramps_through(np.array(knots), steps) for knots in sides]), 0, "counts")
 
 
 def _varies(ordered: np.ndarray) -> np.ndarray:

@@ -39,4 +39,4 @@ def known_view(rows: np.ndarray, known: np.ndarray, runs: np.ndarray) -> View:
     high = np.quantile(values[: len(normal)] @ direction, INSIDE_SHARE)
     arrays = np.full_like(mean, CLIP), np.column_stack([direction, 0 * direction]), [0], [[-FAR]], [[high]]
     centre, matrix, bias, low, top = (np.array(array, np.float32) for array in arrays)
-    return View(runs, 0, ramps, centre, matrix, bias, low, top, squared=False)
+    return View(runs, 0, ramps, centre, matrix, bias, low, top, squared=False, kind="fixed")

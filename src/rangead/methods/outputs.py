@@ -20,7 +20,7 @@ def confidence_view(rows: np.ndarray, span: slice) -> View:
     counts = np.bincount(rows[:, span].argmax(axis=1), minlength=span.stop - span.start)
     used = np.flatnonzero(counts >= RARE_CLASS * np.average(counts, weights=counts))
     if len(used) > MOST_CLASSES:
-        return plain_view(np.array([[span.start, span.start + 1]]), no_ramps(1), FAR)
+        return plain_view(np.array([[span.start, span.start + 1]]), no_ramps(1), FAR, "fixed")
     logits, winner = np.sort(rows[:, span.start + used], axis=1), np.eye(len(used))
     low = np.where(winner, logits[:, -1].mean(), -FAR)
     high = np.where(winner, FAR, logits[:, -2:].mean(axis=0)[0])
@@ -45,4 +45,4 @@ def prediction_view(rows: np.ndarray, span: slice) -> View:
 def _view(features: np.ndarray, *arrays: ArrayLike) -> View:
     centre, matrix, bias, low, high = (np.array(array, np.float32) for array in arrays)
     runs = np.column_stack([features, features + 1]).astype(np.int64)
-    return View(runs, 0, no_ramps(len(runs)), centre, matrix, bias, low, high, True)
+    return View(runs, 0, no_ramps(len(runs)), centre, matrix, bias, low, high, True, "fixed")

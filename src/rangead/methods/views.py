@@ -1,5 +1,7 @@
 """Learning views in which each group of normal rows has its own intervals."""
 
+from typing import Any
+
 import numpy as np
 
 from rangead.detector import FAR, View, no_ramps
@@ -21,6 +23,7 @@ MOST_KURTOSIS = 50
 # Keeps a vector of zeros finite when it is scaled to unit length.
 LENGTH_FLOOR = 1e-20
 ROUNDING = 1e-6  # of a view's largest values, which an interval of no width still allows
+NO_ORIGIN = np.empty(0, np.float32)
 
 
 def typical(sizes: np.ndarray) -> float:
@@ -29,11 +32,12 @@ def typical(sizes: np.ndarray) -> float:
     return float(np.median(live)) if len(live) else 0.0
 
 
-def gather(rows: np.ndarray, runs: np.ndarray, unit: bool) -> np.ndarray:
-    parts = [rows[:, start:stop] for start, stop in runs]
-    if unit:
-        parts = [part / np.sqrt(np.einsum("ij,ij->i", part, part) + LENGTH_FLOOR)[:, None] for part in parts]
-    return np.hstack(parts)
+def gather(rows: np.ndarray, runs: np.ndarray, unit: bool, origin: np.ndarray = NO_ORIGIN) -> np.ndarray:
+    values = np.hstack([rows[:, start:stop] for start, stop in runs])
+    values -= origin if len(origin) else 0
+    for part in np.hsplit(values, np.diff(runs).cumsum()[:-1]) if unit else ():
+        part /= np.sqrt(np.einsum("ij,ij->i", part, part) + LENGTH_FLOOR)[:, None]
+    return values
 
 
 def decorrelated_view(
@@ -56,15 +60,20 @@ def decorrelated_view(
 
 
 def prototype_view(
-    rows: np.ndarray, runs: np.ndarray, ramps: np.ndarray | None, most: int, random: np.random.Generator
+    rows: np.ndarray,
+    runs: np.ndarray,
+    ramps: np.ndarray | None,
+    most: int,
+    random: np.random.Generator,
+    origin: np.ndarray = NO_ORIGIN,
 ) -> View:
     """Many small groups with no map, which keeps the geometry in which near neighbours are alike.
 
     Values are bent by any `ramps`, and their distances add up plainly, so that no single one decides.
-    With None they are scaled to unit length instead, so that only their direction counts.
+    With None they are scaled to unit length instead, so that only their direction from the `origin` counts.
     """
     unit = ramps is None
-    values = gather(rows, runs, unit)
+    values = gather(rows, runs, unit, origin)
     ramps = no_ramps(values.shape[1]) if ramps is None else ramps
     values = bent(values, ramps) if ramps.size else values
     centre = values.mean(axis=0, dtype=np.float64).astype(np.float32)
@@ -74,14 +83,16 @@ def prototype_view(
     spread = np.sqrt(group_means(np.square(values - means[groups]), groups))
     reach = (HALF_WIDTH if unit else 2 * HALF_WIDTH) * spread + np.float32(ROUNDING * np.abs(centre).max() + 1e-9)
     intervals = _untied_bias(means, random), means - reach, means + reach
-    return View(runs, LENGTH_FLOOR * unit, ramps, centre, np.ascontiguousarray(means.T), *intervals, unit)
+    return View(
+        runs, LENGTH_FLOOR * unit, ramps, centre, np.ascontiguousarray(means.T), *intervals, unit, "groups", origin
+    )
 
 
-def plain_view(runs: np.ndarray, ramps: np.ndarray, high: np.ndarray | float) -> View:
+def plain_view(runs: np.ndarray, ramps: np.ndarray, high: np.ndarray | float, kind: Any) -> View:
     """One group, whose values must not lie above `high`."""
     zeros = np.zeros((1, ramps.shape[2]), np.float32)
     intervals = zeros[0, :1], zeros - np.float32(FAR), (zeros + high).astype(np.float32)
-    return View(runs, 0, ramps, zeros[0], zeros.T, *intervals, False)
+    return View(runs, 0, ramps, zeros[0], zeros.T, *intervals, False, kind)
 
 
 def _untied_bias(means: np.ndarray, random: np.random.Generator) -> np.ndarray:

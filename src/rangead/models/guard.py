@@ -77,7 +77,7 @@ class ModelSource(Source[Batch]):
     def identities(self, batch: Batch) -> np.ndarray:
         """Checksums of the inputs without their padding, which differs from batch to batch."""
         if batch.is_ragged and len(batch) > 1:
-            return np.concatenate([self.identities(single) for single in batch.singles()])
+            return np.concatenate([ModelSource.identities(self, single) for single in batch.singles()])
         arrays, sums = {path: self.to_numpy(rows) for path, rows in batch.arrays().items()}, [0] * len(batch)
         masks = [(mask, arrays.pop(mask.path)) for mask in self.plan.masks if not mask.module and mask.path in arrays]
         for values in [*arrays.values(), *(given for _, given in masks if not is_two_valued(given))]:
@@ -114,6 +114,7 @@ class ModelGuard(Guard[Array]):
 
     source_type: ClassVar[type[ModelSource]]
     source: ModelSource
+    extras: ClassVar[tuple[str, ...]] = ()  # the options that `prepare` takes
 
     def __init__(self, fitted: Fitted) -> None:
         super().__init__()
@@ -131,17 +132,23 @@ class ModelGuard(Guard[Array]):
         **options: Any,
     ) -> Self:
         """As `rangead.fit`."""
+        extras = {name: options.pop(name) for name in cls.extras if name in options}
         settings = Settings.of(options)
-        model = cls.source_type.open(model)
-        first, data = peek(data, lambda rows: cls.source_type.read(model, rows))
-        plan, vary = cls.source_type.discover(model, first, layers, settings)
-        source = cls.source_type(model, plan)
+        source, data, vary = cls.prepare(model, data, layers, settings, **extras)
         try:
             known = known_rows(source, anomalies, settings)
             return cls(fit_source(source, data, settings, calibration, known, inputs_vary=vary, shards=shards))
         except BaseException:
             source.close()
             raise
+
+    @classmethod
+    def prepare(cls, model: Any, data: Any, layers: Any, settings: Settings) -> tuple[ModelSource, Any, bool]:
+        """The source; the data, none of it used up; and whether its first inputs differ."""
+        model = cls.source_type.open(model)
+        first, data = peek(data, lambda rows: cls.source_type.read(model, rows))
+        plan, inputs_vary = cls.source_type.discover(model, first, layers, settings)
+        return cls.source_type(model, plan), data, inputs_vary
 
     @classmethod
     def load(cls, path: PathLike, model: Any) -> Self:

@@ -32,10 +32,15 @@ def wrapped(module: Any) -> nn.Module:
     return module
 
 
-def forward_of(model: Any) -> Callable[..., Any]:
+def innermost(model: Any) -> Any:
+    """The model inside a PeftModel, which gets the same inputs, and is all that `generate` calls."""
+    is_peft = any(cls.__name__ == "PeftModel" for cls in type(model).__mro__)
+    return model.get_base_model() if is_peft and not model.active_peft_config.is_prompt_learning else model
+
+
+def forward_of(model: nn.Module) -> Callable[..., Any]:
     """The function whose signature names the model's arguments."""
-    hides = type(model).__name__ == "PeftModel"
-    return (model.get_base_model() if hides else model).forward
+    return (innermost(model) if type(model).__name__ == "PeftModel" else model).forward
 
 
 def layer_at(model: nn.Module, name: str) -> nn.Module:

@@ -88,13 +88,13 @@ class Feeder:
             return self._unpack(inputs[0]) if single else self._bound(inputs)
         if isinstance(batch, Mapping) and (self.open or set(self.names) & set(batch)) and not self._takes_whole(batch):
             wanted = [name for name in batch if name not in LABELS and (self.open or name in self.names)]
-            return self._listed(Batch(map_arrays({name: batch[name] for name in wanted}, _as_tensor)))
+            return self.listed(Batch(map_arrays({name: batch[name] for name in wanted}, _as_tensor)))
         return self._bound([batch])
 
     def _bound(self, inputs: Sequence[Any]) -> Batch:
-        return self._listed(self.bind(map_arrays(tuple(inputs), _as_tensor), {}))
+        return self.listed(self.bind(map_arrays(tuple(inputs), _as_tensor), {}))
 
-    def _listed(self, batch: Batch) -> Batch:
+    def listed(self, batch: Batch) -> Batch:
         """With its lists as inputs, if the model reads them so. Such a model's data may be single inputs too."""
         listed = batch.listed()
         name, first = next(iter(batch.arguments.items()), (None, None))

@@ -31,10 +31,10 @@ class Hooks:
     def __init__(self, watched: Iterable[nn.Module], entered: Sequence[nn.Module] = ()) -> None:
         # A plain `threading.local` is the one kind of state that both threads and dynamo accept.
         self.local = threading.local()
-        handles = [module.register_forward_hook(_LayerHook(self.local, slot)) for slot, module in enumerate(watched)]
-        for slot, module in enumerate(entered):
-            hook = _EntryHook(self.local, slot, positional_names(module))
-            handles.append(module.register_forward_pre_hook(hook, with_kwargs=True))
+        self.after = [(module, _LayerHook(self.local, slot)) for slot, module in enumerate(watched)]
+        self.before = [(m, _EntryHook(self.local, slot, positional_names(m))) for slot, m in enumerate(entered)]
+        handles = [module.register_forward_hook(hook) for module, hook in self.after]
+        handles += [module.register_forward_pre_hook(hook, with_kwargs=True) for module, hook in self.before]
         self.remove = weakref.finalize(self, _remove, handles)
 
     def run(self, frame: Frame, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -45,6 +45,47 @@ class Hooks:
             return forward(*args, **kwargs)
         finally:
             local.frame = outer
+
+    @property
+    def are_busy(self) -> bool:
+        return getattr(self.local, "frame", None) is not None
+
+    def run_within(
+        self, roots: Sequence[nn.Module], forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Any, Exception | None]:
+        """For a `forward` that is past the hooks of its `roots`. An error of the open frame waits for its end."""
+        frame = _Patient(self.local.frame)
+
+        def hooked() -> Any:
+            for module, before in self.before:
+                if module in roots:
+                    before(module, args, kwargs)
+            output = forward(*args, **kwargs)
+            for module, after in self.after:
+                if module in roots:
+                    after(module, args, output)
+            return output
+
+        return self.run(frame, hooked, (), {}), frame.error
+
+
+class _Patient(Frame):
+    def __init__(self, frame: Frame) -> None:
+        self.frame = frame
+        self.error: Exception | None = None
+
+    def see(self, slot: int, args: tuple[Any, ...], output: Any) -> None:
+        self._attempt(self.frame.see, slot, args, output)
+
+    def enter(self, slot: int, arguments: dict[str, Any]) -> bool:
+        self._attempt(self.frame.enter, slot, arguments)
+        return False
+
+    def _attempt(self, step: Any, *given: Any) -> None:
+        try:
+            self.error or step(*given)
+        except Exception as error:
+            self.error = error
 
 
 def argument_at(arguments: Any, path: Path) -> Any:

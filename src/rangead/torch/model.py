@@ -14,24 +14,37 @@ from torch import Tensor, nn
 from rangead.models.batch import Ragged, parts_of
 from rangead.torch.adapters import forward_of
 
-# True while a guard runs the model for its own purposes, which are no passes of the app.
-is_trial = ContextVar("is_trial", default=False)
+_unwatched = ContextVar("unwatched", default=False)
+is_unwatched = _unwatched.get
+
+
+@contextmanager
+def unwatched() -> Iterator[None]:
+    """For passes that a guard makes for itself, which no watch must take for the app's."""
+    token = _unwatched.set(True)
+    try:
+        yield
+    finally:
+        _unwatched.reset(token)
 
 
 @contextmanager
 def trial() -> Iterator[None]:
-    token = is_trial.set(True)
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        is_trial.reset(token)
+    with unwatched(), torch.no_grad():
+        yield
+
+
+def is_cache(value: Any, filled: bool = False) -> bool:
+    """Whether it is a language model's memory of earlier tokens."""
+    return hasattr(value, "get_seq_length") and not (filled and not value.get_seq_length())
 
 
 def check_model(model: Any) -> nn.Module:
     """Refuse a model whose hooks would not fire, or whose output depends on the batch."""
     if not isinstance(model, nn.Module):
-        raise TypeError(f"Expected a torch.nn.Module or the path of an .onnx file; got {type(model).__name__}.")
+        raise TypeError(
+            f"Expected a torch.nn.Module, a pipeline or the path of an .onnx file; got {type(model).__name__}."
+        )
     if isinstance(model, torch.jit.ScriptModule):
         raise TypeError("A TorchScript model runs no hooks. Pass the module it was made from, or an ONNX export.")
     for name, module in model.named_modules():

@@ -7,10 +7,10 @@ from torch import Tensor, nn
 
 from rangead.detector import Expression, Report
 from rangead.fitting import Fitted
-from rangead.models.guard import ModelGuard
 from rangead.support.atomic import PathLike
 from rangead.support.extras import require
 from rangead.torch.frames import TensorFrame
+from rangead.torch.guard import TorchGuard
 from rangead.torch.kernel_frames import CountingFrame, PoolingFrame, is_plain, is_transformed
 from rangead.torch.model import leading_weight
 from rangead.torch.source import TorchSource
@@ -18,7 +18,7 @@ from rangead.torch.source import TorchSource
 torch.export.register_dataclass(Report, serialized_type_name="rangead.Report")
 
 
-class Monitor(ModelGuard[Tensor], nn.Module):
+class Monitor(TorchGuard, nn.Module):
     """A guarded PyTorch model, as `rangead.fit` and `rangead.load` return it."""
 
     source_type = TorchSource
@@ -26,16 +26,8 @@ class Monitor(ModelGuard[Tensor], nn.Module):
     model: nn.Module
 
     def forward(self, *args: Any, **kwargs: Any) -> tuple[Any, Report[Tensor]]:
-        source = self._source
-        model = source.ready(args, kwargs)
-        first = args[0] if args and type(args[0]) is Tensor else None
-        first, rows = source.first_input(args, kwargs) if first is None else (first, first.shape[0])
-        if not is_plain(first):
-            return self._forward_with_tensors(first, rows, args, kwargs)
-        wiring, packed = source.wiring, self._packed
-        frame = CountingFrame(wiring, rows, packed) if self._counts else PoolingFrame(wiring, rows)
-        output = frame.run(model, args, kwargs)
-        return output, frame.report(packed)
+        result = self._looked_at(None, args, kwargs)
+        return self._told(result) if self._watches.open else result
 
     if TYPE_CHECKING:  # a Module's own types would accept any attribute, and lose the result's
         __call__ = forward
@@ -48,19 +40,28 @@ class Monitor(ModelGuard[Tensor], nn.Module):
 
         export_onnx(self.source, self.detector, path, example)
 
-    def _forward_with_tensors(
-        self, first: Tensor, rows: int, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[Any, Report[Tensor]]:
-        wiring = self._source.wiring
-        frame = TensorFrame(wiring, rows)
-        output = frame.run(self.model, args, kwargs)
+    def _looked_at(self, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Report[Tensor]]:
+        source = self._source
+        model = source.ready(args, kwargs)
+        forward, wiring, packed = model if forward is None else forward, source.wiring, self._packed
+        first, rows = (
+            (args[0], args[0].shape[0]) if args and type(args[0]) is Tensor else source.first_input(args, kwargs)
+        )
+        if not is_plain(first):
+            tensors = TensorFrame(wiring, rows)
+            return tensors.run(forward, args, kwargs), self._report_with_tensors(tensors, first)
+        frame = CountingFrame(wiring, rows, packed) if self._counts else PoolingFrame(wiring, rows)
+        return frame.run(forward, args, kwargs), frame.report(packed)
+
+    def _report_with_tensors(self, frame: TensorFrame, first: Tensor) -> Report[Tensor]:
+        wiring = frame.wiring
         features = frame.features() if frame.rows else first.new_empty(0, wiring.layout.size).float()
         expression = self._expressions.get(features.device) or self._expression_on(features.device)
         lengths = frame.lengths(features.device) if self._packed.by_length else None
         if features.is_meta:
-            return output, expression.report(torch, features, lengths)
+            return expression.report(torch, features, lengths)
         with torch.autocast(features.device.type, enabled=False):
-            return output, expression.report(torch, features, lengths)
+            return expression.report(torch, features, lengths)
 
     def _expression_on(self, device: torch.device) -> Expression:
         with torch.inference_mode(False):
@@ -82,6 +83,3 @@ class Monitor(ModelGuard[Tensor], nn.Module):
         self._counts = self.source.has_columns and not fitted.detector.fused
         self._expressions: dict[torch.device, Expression] = {}
         self._expression_on(leading_weight(self.model).device)
-
-    def _as_arrays(self, report: Report[Any]) -> Report[Tensor]:
-        return report.map(torch.from_numpy)

@@ -1,9 +1,9 @@
 """A PyTorch model as a Source, and the checks that make its ranges valid for a call."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import torch
@@ -16,17 +16,18 @@ from rangead.models.batch import LABELS, Batch, Ragged, find_array, first_array
 from rangead.models.guard import ModelSource
 from rangead.models.plan import Plan
 from rangead.source import ROUNDING
-from rangead.torch.adapters import layer_at
+from rangead.torch.adapters import innermost, layer_at
 from rangead.torch.batches import Feeder
 from rangead.torch.discovery import discover
 from rangead.torch.frames import TensorFrame, Wiring
 from rangead.torch.heat import HeatFrame
 from rangead.torch.kernel_frames import PoolingFrame, is_plain, is_transformed
-from rangead.torch.model import check_model, from_numpy, leading_weight, precision, to_numpy, trial
+from rangead.torch.model import check_model, from_numpy, is_cache, leading_weight, precision, to_numpy, trial
 from rangead.torch.weights import NoValuesError, Tripwire, fingerprint, has_weights
 
 # The layers that behave otherwise in training mode.
 _MODAL = nn.modules.batchnorm._NormBase | nn.modules.dropout._DropoutNd | nn.RNNBase | nn.MultiheadAttention
+Found = TypeVar("Found")
 
 
 class TorchSource(ModelSource):
@@ -93,18 +94,56 @@ class TorchSource(ModelSource):
         return batch
 
     def features(self, batch: Batch) -> Features:
-        self.ready(*batch.call)
-        frame = (PoolingFrame if is_plain(batch.first) else TensorFrame)(self.wiring, len(batch))
-        return self._run(frame, batch)
+        with trial():
+            return self.of_pass(self.model, *batch.call)
+
+    def of_pass(self, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Features:
+        self.ready(args, kwargs)
+        first, rows = self.first_input(args, kwargs)
+        frame = (PoolingFrame if is_plain(first) else TensorFrame)(self.wiring, rows)
+        frame.run(forward, args, kwargs)
+        return _features(frame)
+
+    def is_new_pass(self, kwargs: dict[str, Any]) -> bool:
+        """Not one that is being looked at already, nor one more step of generating."""
+        return not (self.wiring.hooks.are_busy or any(is_cache(value, filled=True) for value in kwargs.values()))
+
+    def alongside(
+        self, look: Callable[[Any], Found], forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Any, Found | Exception]:
+        """Make an app's pass, exactly once, whatever becomes of the `look` that is handed it to make."""
+        outputs, failures = [], []
+
+        def once(*_: Any, **__: Any) -> Any:
+            try:
+                output, error = self.wiring.hooks.run_within((self.model, innermost(self.model)), forward, args, kwargs)
+            except Exception as failure:
+                failures.append(failure)
+                raise
+            outputs.append(output)
+            if error:
+                raise error
+            return output
+
+        found: Found | Exception
+        try:
+            found = look(once)
+        except Exception as error:
+            if failures:  # the model's own
+                raise
+            found = error
+        return outputs[0] if outputs else forward(*args, **kwargs), found
 
     def explain(self, batch: Batch, detector: Detector) -> list[Explanation]:
         if not any(tap.pooled for tap in self.taps):
-            return super().explain(batch, detector)
+            return explain_features(detector, TorchSource.features(self, batch), self.threads)
         if batch.is_ragged and len(batch) > 1:  # each map has the size of its image
-            return [found for single in batch.singles() for found in self.explain(single, detector)]
+            return [found for single in batch.singles() for found in TorchSource.explain(self, single, detector)]
         self.ready(*batch.call)
         frame = HeatFrame(self.wiring, len(batch), detector)
-        explanations = explain_features(detector, self._run(frame, batch), self.threads)
+        with trial():
+            frame.run(self.model, *batch.call)
+        explanations = explain_features(detector, _features(frame), self.threads)
         frame.add_to(explanations, batch.first)
         return explanations
 
@@ -146,13 +185,12 @@ class TorchSource(ModelSource):
         self.modal = (model, *(module for module in model.modules() if isinstance(module, _MODAL)))
         self.weight, self.unchanged, self.tripwire = leading_weight(model), unchanged, Tripwire(model)
 
-    def _run(self, frame: PoolingFrame | TensorFrame, batch: Batch) -> Features:
-        with trial():
-            frame.run(self.model, *batch.call)
-        values = frame.values if isinstance(frame, PoolingFrame) else to_numpy(frame.features())
-        return Features(values, lengths=frame.lengths().numpy() if frame.extents else None)
-
     def _named(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> set[str]:
         given = (*zip(self.feeder.positional, args, strict=False), *kwargs.items())
         wanted = [pair for pair in given if pair[0] not in self.optional and pair[1] is not None]
         return {name for name, value in wanted if type(value) is Tensor or find_array([value]) is not None}
+
+
+def _features(frame: PoolingFrame | TensorFrame) -> Features:
+    values = frame.values if isinstance(frame, PoolingFrame) else to_numpy(frame.features())
+    return Features(values, lengths=frame.lengths().numpy() if frame.extents else None)

@@ -54,7 +54,7 @@ class Tripwire:
     def __init__(self, model: nn.Module) -> None:
         modules = list(model.modules())
         # Accelerate swaps an offloaded weight in and out on every pass.
-        held = [m._parameters for m in modules if not any(p is not None and p.is_meta for p in m._parameters.values())]
+        held: list[Any] = [m._parameters for m in modules if not any(map(_is_meta, m._parameters.values()))]
         held += [module._buffers for module in modules if isinstance(module, nn.modules.batchnorm._NormBase)]
         self.tables: list[dict[str, Any]] = [*filter(None, (*held, *(module._modules for module in modules)))]
         self.copies = list(map(dict, self.tables))
@@ -83,6 +83,10 @@ class Tripwire:
             and checksum(self.spots) == self.checksum
             and (not self.adapters or all(now >= then for now, then in self.adapters))
         )
+
+
+def _is_meta(weight: Tensor | None) -> bool:
+    return weight is not None and weight.is_meta
 
 
 def _weights(model: nn.Module, adapted: Sequence[Adapted] | None) -> Iterator[Tensor]:

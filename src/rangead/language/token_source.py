@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
@@ -13,13 +13,14 @@ from torch import Tensor
 
 from rangead.detector import Features
 from rangead.fitting import Settings
+from rangead.language.prompts import SPANS
 from rangead.methods import Method
 from rangead.models.batch import Batch
 from rangead.models.plan import Mask, ModelTap, Plan, default_taps
 from rangead.torch.discovery import discover
 from rangead.torch.frames import Wiring, channels_last
 from rangead.torch.hooks import Frame, argument_at, dense
-from rangead.torch.model import to_numpy, trial
+from rangead.torch.model import is_cache, to_numpy, trial
 from rangead.torch.source import TorchSource
 
 # Early layers know little but the token itself, and late ones are busy with the next.
@@ -28,11 +29,15 @@ DEPTHS = (0.35, 0.55, 0.75)
 ATTENTION_MASK = Mask("", ("attention_mask",), "equals")
 
 
+class _AllSeen(Exception):
+    """Ends a pass whose output nobody wants."""
+
+
 class TokenFrame(Frame):
     """Collects over one forward pass, or over all those of a `generate()`."""
 
-    def __init__(self, wiring: Wiring, rows: int) -> None:
-        self.wiring, self.rows = wiring, rows
+    def __init__(self, wiring: Wiring, rows: int, ends_early: bool = False) -> None:
+        self.wiring, self.rows, self.ends_early = wiring, rows, ends_early
         self.parts: list[list[Tensor]] = [[] for _ in wiring.taps]
         self.lengths = [0] * len(wiring.taps)
 
@@ -46,6 +51,12 @@ class TokenFrame(Frame):
                 self.parts[index], self.lengths[index] = [], 0
             self.parts[index].append(value.clone())
             self.lengths[index] += value.shape[1]
+        if self.ends_early and all(self.parts):
+            raise _AllSeen
+
+    def newest(self) -> np.ndarray:
+        """A row for the last token that each sequence has read."""
+        return to_numpy(torch.cat([parts[-1][:, -1] for parts in self.parts], dim=1).float())
 
     def features(self, kept: np.ndarray, output: Any, unread: int = 0) -> Features:
         """A row for each true entry of `kept[sequence, token]`. The model never got its last `unread`."""
@@ -84,28 +95,31 @@ class TokenSource(TorchSource):
         return plan, inputs_vary
 
     def prepared(self, batch: Batch) -> tuple[dict[str, Any], np.ndarray]:
-        """The arguments, with positions that start at the first real token; and the real tokens."""
+        """The arguments, with positions that start at the first real token; and the tokens that get a score."""
         inputs, (mask,) = dict(batch.arguments), self.plan.masks
         _check_inputs(inputs)
-        ids, given = inputs["input_ids"], argument_at(inputs, mask.path)
-        if given is None:
-            return inputs, np.ones(ids.shape, bool)
-        steps = torch.arange(ids.shape[1], device=given.device)
-        real = mask.real(torch, given.reshape(len(ids), -1), lambda: steps)
-        if "position_ids" in self.feeder.names and inputs.get("position_ids") is None:
-            # As generate() does. Without left padding these are the model's default positions.
-            inputs["position_ids"] = (steps - (real.cumsum(dim=1) == 0).sum(dim=1, keepdim=True)).clamp(min=0)
-        return inputs, to_numpy(real)
+        ids, given, spans = inputs["input_ids"], argument_at(inputs, mask.path), inputs.pop(SPANS, None)
+        kept = np.ones(ids.shape, bool)
+        if given is not None:
+            steps = torch.arange(ids.shape[1], device=given.device)
+            real = mask.real(torch, given.reshape(len(ids), -1), lambda: steps)
+            kept = to_numpy(real)
+            if "position_ids" in self.feeder.names and inputs.get("position_ids") is None:
+                # As generate() does. Without left padding these are the model's default positions.
+                inputs["position_ids"] = (steps - (real.cumsum(dim=1) == 0).sum(dim=1, keepdim=True)).clamp(min=0)
+        return inputs, kept if spans is None else kept & (kept.cumsum(axis=1) > to_numpy(spans)[:, :1])
 
-    def run(self, batch: Batch) -> Features:
+    def run(self, batch: Batch, forward: Any, ends_early: bool = False) -> Features:
         inputs, kept = self.prepared(batch)
-        model = self.ready((), inputs)
-        frame = TokenFrame(self.wiring, len(batch))
-        return frame.features(kept, self.wiring.hooks.run(frame, model, (), inputs))
+        self.ready((), inputs)
+        frame, output = TokenFrame(self.wiring, len(batch), ends_early), None
+        with suppress(_AllSeen):
+            output = self.wiring.hooks.run(frame, forward, (), inputs)
+        return frame.features(kept, output)
 
     def features(self, batch: Batch) -> Features:
         with trial():
-            return replace(self.run(batch), output=None)
+            return self.run(batch, self.model, ends_early=True)
 
     def check_causal(self, batch: Batch) -> None:
         inputs, kept = self.prepared(batch)
@@ -117,8 +131,11 @@ class TokenSource(TorchSource):
 
 def _check_inputs(inputs: dict[str, Any]) -> None:
     if not isinstance(inputs.get("input_ids"), Tensor) or inputs["input_ids"].ndim != 2:
-        raise ValueError("Token scores need input_ids of shape [sequence, token].")
+        raise ValueError(
+            "Token scores need input_ids of shape [sequence, token]. For text, pass tokenizer= to fit_tokens."
+        )
     held = (name for name, value in inputs.items() if not isinstance(value, bool | int | str | dict | None))
+    held = (name for name in held if is_cache(inputs[name], filled=True) or not is_cache(inputs[name]))
     if any(re.search("cache(?!_(position|config))|^past|^mems$", name) for name in held):
         raise ValueError("Tokens in a cache of your own were not seen. Pass the whole text, or use monitor.generate.")
 
