@@ -22,6 +22,8 @@ DETECTION = [
     "series",
     "drift",
     "language",
+    "chat",
+    "additions",
     "headline",
 ]
 OTHERS = ["speed", "export", "cluster", "cuda"]

@@ -32,7 +32,7 @@ class Run(NamedTuple):
 class AppSource(TorchSource):
     """Its batches are `Inputs`. Made-up faults come as batches of the model itself."""
 
-    kind = "app"
+    kind, chooses_masks = "app", True
 
     def __init__(self, app: App, entry: Entry) -> None:
         super().__init__(entered(app.model, entry.module, entry.method), entry.plan)

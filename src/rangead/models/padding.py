@@ -144,8 +144,6 @@ class _Trial:
             if leak <= STOPPED * bare.leaks[0] < np.inf and (stopped or total < STOPPED * bare.total):
                 return shut.taps
             verdict = False if total else verdict
-            if leak:
-                break
         return verdict
 
     def _effect(self, key: Key, versions: Any, hidden: np.ndarray, masked: np.ndarray) -> _Effect:

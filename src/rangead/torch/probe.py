@@ -97,12 +97,14 @@ class Probe:
     def _margins(self, wiring: Wiring) -> dict[str, Mask]:
         """For a model that pads a list of images itself, or is told of padded ones by `pixel_mask`."""
         name, same = self.frames[1].first_image_layer, self.batch[[0, 0]]
-        if name is None or same.first.ndim != 4:
+        path = next((path for path, array in same.arrays().items() if array.ndim == 4), None)
+        if name is None or path is None:
             return {}
-        path, image, told = next(iter(same.arrays())), same.first[0], "pixel_mask" in self.takers.get("", ())
+        image, told = same.arrays()[path], "pixel_mask" in self.takers.get("", ())
         if told:
             mixed = same.map(lambda _, array: pad(array, (0, 64, 0, 64)) if array.ndim > 2 else array)
         else:  # a wide one and a tall one
+            image = image.items[0] if isinstance(image, Ragged) else image[0]
             halves = Ragged([image[:, : image.shape[1] // 2], image[:, :, : image.shape[2] // 2]])
             mixed = same.map(lambda at, array: halves if at == path else array)
         with suppress(Exception):  # most models take no list

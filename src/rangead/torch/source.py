@@ -39,6 +39,7 @@ class TorchSource(ModelSource):
     to_numpy = staticmethod(to_numpy)
     from_numpy = staticmethod(from_numpy)
     has_weights = staticmethod(has_weights)
+    chooses_masks = False  # whether a pass gets a mask is not up to the user
 
     def __init__(self, model: nn.Module, plan: Plan) -> None:
         super().__init__(model, plan)
@@ -50,7 +51,8 @@ class TorchSource(ModelSource):
         self.rounding, self.gpus = (max(ROUNDING, torch.finfo(self.precision).eps), int(self.weight.is_cuda))
         # A call without its mask has no padding, and no mask matters where nothing is pooled.
         masks = [mask.path[0] for mask in plan.masks if not mask.module]
-        masks += [name for name in self.feeder.names if "mask" in name and self.has_columns]
+        lenient = self.has_columns or self.chooses_masks or any(mask.rule == "margin" for mask in plan.masks)
+        masks += [name for name in self.feeder.names if "mask" in name and lenient]
         self.optional = {*LABELS, *masks}
         self.needed = (
             None if plan.arguments is None else {name for name in plan.arguments if not name.isdigit()} - self.optional
