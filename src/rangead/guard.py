@@ -9,7 +9,16 @@ import numpy as np
 from rangead.detector import Array, Detector, Features, Report
 from rangead.evaluation import Evaluation, evaluate
 from rangead.explanations import Explanation, Reason, blame
-from rangead.fitting import Fitted, Settings, ThresholdOptions, calibrated, measure, with_rate, with_share_flagged
+from rangead.fitting import (
+    Fitted,
+    Settings,
+    ThresholdOptions,
+    calibrated,
+    fit_more,
+    measure,
+    with_rate,
+    with_share_flagged,
+)
 from rangead.format import archive
 from rangead.source import Source
 from rangead.support.atomic import PathLike
@@ -90,6 +99,14 @@ class Guard(Generic[Array]):
         """
         real = None if anomalies is None else self.batches(anomalies, "Scoring anomalies")
         return evaluate(self.fitted, self.batches(normal, "Evaluating"), real)
+
+    def partial_fit(self, data: Any) -> Self:
+        """Take these inputs as normal too, such as alarms that an operator has cleared.
+
+        The earlier data is not needed. The false-alarm rate then holds for it and these inputs together.
+        """
+        self._adopt(fit_more(self.fitted, self.batches(data, "Adding")))
+        return self
 
     def calibrate(self, data: Any = None, **threshold: Unpack[ThresholdOptions]) -> Self:
         """Set a new threshold from normal data that `fit` has not seen. The ranges stay.

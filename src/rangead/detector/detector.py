@@ -43,7 +43,9 @@ class Detector:
         size = self.layout.size
         found = (self.borders.shape, self.scale.shape, len(self.fusion.weights) if self.fusion else 1)
         expected = ((2, size), (2, size), 1 + len(self.views))
-        in_range = all(view.runs.max() <= size for view in self.views)
+        held = self.threshold.held
+        in_range = held is None or (self.fusion is not None and held.shape[1] == 2 + len(self.views))
+        in_range &= all(view.runs.max() <= size for view in self.views)
         if not self.taps or len(self.views) > MAX_VIEWS or found != expected or not in_range:
             raise ValueError(f"the detector's arrays do not fit its {size} features")
 

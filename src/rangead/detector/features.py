@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+LONGEST = 1e9  # the length of an input whose length changes nothing
+
 
 @dataclass(slots=True)
 class Features:
@@ -29,6 +31,20 @@ class Features:
         """Those for which `inputs` is true, without the output."""
         kept, lengths = (part if part is None else part[inputs] for part in (self.kept, self.lengths))
         return Features(self.values[inputs[self.owners]], kept, lengths)
+
+    @staticmethod
+    def join(parts: "list[Features]") -> "Features":
+        """The inputs of all, with their rows in the first positions."""
+        counts, kept, lengths = np.concatenate([np.bincount(p.owners, minlength=len(p)) for p in parts]), None, None
+        if parts[0].kept is not None:
+            kept = np.arange(counts.max()) < counts[:, None]
+        if any(part.lengths is not None for part in parts):
+            lengths = np.concatenate([part.known_lengths for part in parts])
+        return Features(np.vstack([part.values for part in parts]), kept, lengths)
+
+    @property
+    def known_lengths(self) -> np.ndarray:
+        return np.full(len(self), LONGEST) if self.lengths is None else self.lengths
 
     @property
     def owners(self) -> np.ndarray:

@@ -17,6 +17,8 @@ class Threshold:
     tie: float = 0.0  # each reference was raised by this share, so that scores that close tie
     # Where guards of further turns gave some of the references: the scores of this guard alone.
     direct: np.ndarray | None = None
+    # Each calibration input's penalties and length, from which a fusion can be learnt again with more inputs.
+    held: np.ndarray | None = None
 
     def __post_init__(self) -> None:
         if not len(self.reference) or not math.isfinite(self.cut):

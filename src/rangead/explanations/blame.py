@@ -1,5 +1,6 @@
 """Which columns of a row drove its score: those whose repair lowers it most."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
@@ -50,12 +51,27 @@ def learn_usual(inputs: np.ndarray, edges: np.ndarray | None) -> Usual:
         standard = (sample - mean) / spread
         shrinkage = 0.01 + (size / len(sample)) ** 2
         precision = np.linalg.inv(standard.T @ standard / len(sample) + shrinkage * np.eye(size))
-    ranks = ((np.arange(VALUES) + 0.5) / VALUES * len(sample)).astype(int)
-    runs = (sample[:, start:stop] for start, stop in pairwise(bounds))
-    values = np.hstack(
-        [(np.sort(run, 0) if run.shape[1] == 1 else run[np.lexsort(run.T[::-1])])[ranks] for run in runs]
-    )
-    return Usual(bounds, *(array.astype(np.float32) for array in (mean, spread, precision, values)))
+    return Usual(bounds, *(array.astype(np.float32) for array in (mean, spread, precision, _ranked(sample, bounds))))
+
+
+def with_more(usual: Usual, inputs: np.ndarray, share: float) -> Usual:
+    """The `inputs` are this `share` of the normal rows from now on."""
+    count, offsets = math.ceil(share * VALUES), (inputs.astype(np.float64) - usual.mean) / usual.spread
+    parts = _ranked(usual.values, usual.edges, VALUES - count), _ranked(inputs, usual.edges, count)
+    shift = share * offsets.mean(axis=0)
+    spread, precision = np.sqrt(1 - share + share * np.square(offsets).mean(axis=0) - shift**2), usual.precision
+    if len(precision):
+        moments = (1 - share) * np.linalg.inv(precision.astype(np.float64)) + share * offsets.T @ offsets / len(inputs)
+        precision = np.linalg.inv((moments - np.outer(shift, shift)) / np.outer(spread, spread))
+    arrays = usual.mean + shift * usual.spread, spread * usual.spread, precision, _ranked(np.vstack(parts), usual.edges)
+    return Usual(usual.edges, *(array.astype(np.float32) for array in arrays))
+
+
+def _ranked(sample: np.ndarray, edges: np.ndarray, count: int = VALUES) -> np.ndarray:
+    """So many evenly spaced values of each column, in ascending order."""
+    ranks = ((np.arange(count) + 0.5) / max(count, 1) * len(sample)).astype(int)
+    runs = (sample[:, start:stop] for start, stop in pairwise(edges))
+    return np.hstack([(np.sort(run, 0) if run.shape[1] == 1 else run[np.lexsort(run.T[::-1])])[ranks] for run in runs])
 
 
 def blame(inputs: np.ndarray, usual: Usual, score: Callable[[np.ndarray], np.ndarray], cut: float) -> np.ndarray:

@@ -1,5 +1,6 @@
 """The one fit loop, with its options, its split and its calibration."""
 
+from rangead.fitting.addition import fit_more, with_inputs
 from rangead.fitting.building import known_rows, take_turn
 from rangead.fitting.calibration import calibrated, stretch_for, with_rate, with_share_flagged
 from rangead.fitting.held import Held, measure

@@ -23,6 +23,7 @@ FEW_WINDOWS, MOST_STRETCH = 4, 0.3
 FEWEST_SEQUENCES = 6  # two for the lengths and four for the threshold
 FUSION_FOLDS = 8
 MAX_POSITION_SCORES = 20_000  # they are saved, and more would not move their threshold
+MOST_KEPT = 20_000  # held-out inputs whose penalties are saved, unless the rate needs more
 
 
 def calibrated(
@@ -41,7 +42,7 @@ def calibrated(
             fusion, scores = _learnt(fusion, held.penalties, np.ones(len(sizes)) if source.window else sizes)
         else:
             fusion = straight_fusion(fusion.weights, held.penalties) if fuses else fusion
-            scores = _scores(fusion, held.penalties, sizes)
+            scores = fused_scores(fusion, held.penalties, sizes)
     # A series keeps its allowance for short histories, which takes more than its scores to learn.
     lengths = detector.lengths if source.window else None
     position, cut = None, None
@@ -66,6 +67,9 @@ def calibrated(
             lengths, cut = levelled(lengths, scores, sizes, settings)
         scores = lengths.standardise(scores, sizes)
     threshold = choose_threshold(scores, settings, tie, neurons, held.outright, cut)
+    if fusion and not source.has_positions:
+        step = max(1, (len(held.rows) + held.outright) // max(MOST_KEPT, rows_needed(settings)))
+        threshold = replace(threshold, held=held.table()[::step])
     if held.of_turns:
         threshold = replace(threshold, direct=scores[: -held.of_turns])
     if source.window and by_rate:
@@ -139,10 +143,10 @@ def _learnt(fusion: Fusion, penalties: np.ndarray, lengths: np.ndarray) -> tuple
         mine = folds == fold
         others = ~mine if folds.any() else mine
         trial = learn_fusion(fusion, penalties[others], lengths[others])
-        scores[mine] = _scores(trial, penalties[mine], lengths[mine])
+        scores[mine] = fused_scores(trial, penalties[mine], lengths[mine])
     # Copies of one input are in every fold. They must tie with the score that further copies will get.
     learnt = learn_fusion(fusion, penalties, lengths)
-    final = _scores(learnt, penalties, lengths)
+    final = fused_scores(learnt, penalties, lengths)
     order = np.argsort(final)
     tied = np.isclose(penalties[order[1:]], penalties[order[:-1]], TIE, 1e-7).all(axis=1)
     copies = np.append(order[1:][tied], order[:-1][tied])
@@ -150,7 +154,7 @@ def _learnt(fusion: Fusion, penalties: np.ndarray, lengths: np.ndarray) -> tuple
     return learnt, scores
 
 
-def _scores(fusion: Fusion, penalties: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+def fused_scores(fusion: Fusion, penalties: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     return np.asarray(FusionExpression(fusion, np.asarray).score(np, penalties, lengths))
 
 

@@ -9,8 +9,6 @@ import numpy as np
 from rangead.detector import Detector, Features
 from rangead.source import Source
 
-LONGEST = 1e9  # the length of an input whose length changes nothing
-
 
 @dataclass
 class Held:
@@ -19,6 +17,16 @@ class Held:
     lengths: np.ndarray
     outright: int  # the inputs that are flagged without a score
     of_turns: int = 0  # so many of the last inputs were scored by the guards of further turns
+
+    @staticmethod
+    def of(table: np.ndarray) -> "Held":
+        checked = table[np.isfinite(table[:, 0])]
+        return Held(checked[:, :-1], np.ones(len(checked), int), checked[:, -1], len(table) - len(checked))
+
+    def table(self) -> np.ndarray:
+        """For inputs of one row each: the penalties and the length, or infinity for an outright alarm."""
+        outright = np.full((self.outright, self.penalties.shape[1] + 1), np.inf)
+        return np.vstack([np.column_stack([self.penalties, self.lengths]), outright], dtype=np.float32)
 
     @staticmethod
     def join(parts: Sequence["Held"], turns: Sequence["Held"] = ()) -> "Held":
@@ -34,7 +42,6 @@ def measure(detector: Detector, source: Source[Any], features: Iterable[Features
     for part in features:
         penalties, owners = detector.packed.penalties(part.values, source.threads), part.owners
         sound = part.sound & (part.means(np.isfinite(penalties).all(axis=1)) == 1)
-        lengths = np.full(len(part), LONGEST) if part.lengths is None else part.lengths
         rows = np.bincount(owners, minlength=len(part))
-        parts.append(Held(penalties[sound[owners]], rows[sound], lengths[sound], int((~sound).sum())))
+        parts.append(Held(penalties[sound[owners]], rows[sound], part.known_lengths[sound], int((~sound).sum())))
     return Held.join(parts)

@@ -62,7 +62,7 @@ RECORDS: dict[str, dict[str, Any]] = {
         weights=VECTOR, units=VECTOR, edges=VECTOR, gains=MATRIX, offsets=MATRIX, ramps=RAMPS, power=float,
         factors=VECTOR,
     ),
-    "threshold": dict(reference=VECTOR, cut=float, tie=float, direct=Maybe(VECTOR)),
+    "threshold": dict(reference=VECTOR, cut=float, tie=float, direct=Maybe(VECTOR), held=Maybe(MATRIX)),
     "lengths": dict(edges=VECTOR, offset=DOUBLES, spread=DOUBLES, floor=NUMBER, ceiling=float),
     "usual": dict(edges=INDICES, mean=VECTOR, spread=VECTOR, precision=MATRIX, values=MATRIX),
     "skipped": dict(name=str, reason=str),

@@ -39,7 +39,7 @@ def upgrade(kind: str, old: Record, arrays: Arrays, model: Any, fingerprint: Any
         spread, mean = old["lengths"]["spread"], old["lengths"]["mean"]
         detector["lengths"] = dict(offset=mean, spread=spread, floor=None, ceiling=CEILING)
         detector["position_threshold"] = detector["threshold"]
-        detector["threshold"] = old["threshold"] | dict(tie=TIE, direct=None)
+        detector["threshold"] = old["threshold"] | dict(tie=TIE, direct=None, held=None)
     if kind == "series":
         source |= old | dict(sensors=list(map(_column, old["sensors"])), may_be_silent=False)
         source["filters"] |= dict(mean_spans=[8, 32, 96], noise_spans=[24, 96])
@@ -70,7 +70,7 @@ def _detector(old: Record, arrays: Arrays, fused: bool) -> Record:
         views=views,
         fusion={name: f"fusion {name}" for name in fusion} | dict(power=1) if fused else None,
         ceiling=CEILING if fused else sum(tap["width"] for tap in old["taps"]),
-        threshold=old["threshold"] | dict(tie=TIE if fused else 0, direct=None),
+        threshold=old["threshold"] | dict(tie=TIE if fused else 0, direct=None, held=None),
         position_threshold=None,
         lengths=None,
     )

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from rangead.detector import Detector, Features, Report, TokenReport
-from rangead.fitting import Fitted, Settings, fit_source, with_rate
+from rangead.fitting import Fitted, Settings, ThresholdOptions, fit_more, fit_source, with_inputs, with_rate
 from rangead.format import archive
 from rangead.language.chat_source import ChatSource, Conversations, by_length
 from rangead.language.prompts import Conversation, Prompter, conversations, message
@@ -20,6 +20,7 @@ from rangead.models.batch import Batch, model_columns
 from rangead.models.plan import Plan
 from rangead.support import cluster
 from rangead.support.atomic import PathLike
+from rangead.support.notes import silenced
 from rangead.torch.model import check_model, leading_weight, trial
 
 # The first block knows the words, the middle ones the topic, and the last ones only the next token.
@@ -70,6 +71,16 @@ class ChatMonitor(TokenMonitor):
         source.tokens = chat.tokens
         return cls(Fitted(source, *rest))
 
+    def partial_fit(self, data: Any) -> Self:
+        """As for any guard. The ranges of single tokens take the new messages in too."""
+        source, batches = self.source, list(self.batches(data, ""))
+        fitted, parts = fit_more(self.fitted, batches), (by_length(source.tokenised(batch)) for batch in batches)
+        rows = (Features(TokenSource.features(source, part).values) for _, part in chain.from_iterable(parts))
+        with silenced():
+            source.tokens = with_inputs(source.tokens, source, rows, _for_tokens(source.tokens, fitted.settings))
+        self._adopt(fitted)
+        return self
+
     @property
     def _token_detector(self) -> Detector:
         return self.source.tokens
@@ -99,13 +110,16 @@ def _fit_single_tokens(source: ChatSource, sample: list[Conversation], settings:
     waiting = [item for item in batch.items if item[-1]["role"] != "assistant"]
     if source.prompter.has_template and hasattr(source.model, "generate") and waiting:
         batch.items = [item for item in batch.items if item[-1]["role"] == "assistant"] + _replied(source, waiting)
-    plain = replace(settings, false_alarm_rate=None, confidence=None, neuron_fraction=None, contamination=None)
+    plain = replace(settings, **dict.fromkeys(ThresholdOptions.__annotations__))
     with closing(TokenSource(source.model, _in_role(source.plan, "residual"))) as tokens:
         detector = fit_source(tokens, (part for _, part in by_length(source.tokenised(batch))), plain).detector
     assert detector.position_threshold
     detector = replace(detector, threshold=detector.position_threshold, position_threshold=None, lengths=None)
-    lowest = 1.001 / len(detector.threshold.reference)
-    return with_rate(detector, replace(plain, false_alarm_rate=max(settings.rate, lowest)))
+    return with_rate(detector, _for_tokens(detector, settings))
+
+
+def _for_tokens(detector: Detector, settings: Settings) -> Settings:
+    return settings.with_threshold({"false_alarm_rate": max(settings.rate, 1.001 / len(detector.threshold.reference))})
 
 
 def _replied(source: ChatSource, prompts: list[Conversation]) -> list[Conversation]:

@@ -1,10 +1,12 @@
 """Views that judge each column or neuron on its own, and the curves that rescale columns."""
 
+from dataclasses import replace
 from typing import Literal
 
 import numpy as np
 
 from rangead.detector import FAR, View, ramps_through
+from rangead.kernels.penalties import bent
 from rangead.methods.views import plain_view, typical
 
 RANK_KNOTS, TAIL_KNOTS = 9, 6
@@ -81,6 +83,38 @@ def count_view(values: np.ndarray, runs: np.ndarray) -> View:
     # A ramp of no width would turn rounding into evidence.
     sides = [low[0], np.minimum(low[1], low[0] - least)], [high[0], np.maximum(high[1], high[0] + least)]
     return plain_view(runs, np.hstack([ramps_through(np.array(knots), steps) for knots in sides]), 0, "counts")
+
+
+def with_tails_of(view: View, ordered: np.ndarray, share: float) -> View:
+    """A knot moves out until the new values past it are no more than its share of all values."""
+    sides = []
+    for sign, ramps in zip((1, -1), np.split(view.ramps.astype(np.float64), 2, axis=1), strict=True):
+        start, reach = ramps[0], ramps[1] + ramps[2]
+        knots = sign * np.vstack([start, start[-1] + reach[-1]])
+        heights = np.vstack([0 * start[0], np.cumsum(reach * ramps[3], axis=0)])
+        past = (len(ordered) / share / (2 * heights[:TAIL_KNOTS] + 2)).astype(int)
+        values = np.vstack([sign * ordered[::sign], knots[0]])
+        moves = np.minimum(np.take_along_axis(values, past.clip(max=len(ordered)), axis=0) - knots[:TAIL_KNOTS], 0)
+        knots += np.pad(moves, ((0, len(knots) - TAIL_KNOTS), (0, 0)), mode="edge")
+        sides.append(ramps_through(sign * np.minimum.accumulate(knots), heights))
+    return replace(view, ramps=np.hstack(sides))
+
+
+def with_favourites_of(view: View, ordered: np.ndarray, share: float) -> View:
+    """New values that are no favourites make all such values less odd."""
+    depth = view.high[0] / -0.98
+    others = share * (bent(ordered, view.ramps) > view.high).mean(axis=0) + (1 - share) / (depth + 1) ** 2
+    factor = np.minimum((others**-0.5 - 1) / np.maximum(depth, 1e-9), 1).astype(np.float32)
+    return replace(view, ramps=np.concatenate([view.ramps[:3], view.ramps[3:] * factor]), high=view.high * factor)
+
+
+def with_counts_of(view: View, ordered: np.ndarray, share: float) -> View:
+    """A soft border moves out until the new values past it are no more than its share of all values."""
+    if (level := SOFT_BORDER[0] / share) >= 1:
+        return view
+    low, high = np.quantile(ordered, [level, 1 - level], axis=0)
+    starts = np.array([np.minimum(view.ramps[0, 0], low), np.maximum(view.ramps[0, 1], high)], np.float32)
+    return replace(view, ramps=np.concatenate([starts[None], view.ramps[1:]]))
 
 
 def _varies(ordered: np.ndarray) -> np.ndarray:

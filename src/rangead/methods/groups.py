@@ -9,9 +9,7 @@ FEWEST_STEPS, GROUPS_PER_STEP = 3, 80  # more groups take longer to settle
 
 def find_groups(values: np.ndarray, most: int, fewest_rows: int, random: np.random.Generator) -> np.ndarray:
     """Each row's group. A smaller one would be a stored row, or a nest of anomalies, so it goes."""
-    marks = values @ random.standard_normal(values.shape[1], np.float32)
-    _, rows, copies = np.unique(marks, return_inverse=True, return_counts=True)
-    weights = np.where(copies < FREQUENT_COUNT, 1 / copies, 1)[rows]
+    weights = weights_of(values, random)
     means = _starts(values, int(np.clip(weights.sum() / (1.5 * fewest_rows), 1, most)), random)
     for left in reversed(range(max(FEWEST_STEPS, most // GROUPS_PER_STEP))):
         closeness = values @ means.T
@@ -25,6 +23,13 @@ def find_groups(values: np.ndarray, most: int, fewest_rows: int, random: np.rand
         groups = np.unique(groups, return_inverse=True)[1]
         means = group_means(values, groups)
     return groups
+
+
+def weights_of(values: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """Copies of a row share one unit, unless it is frequent."""
+    marks = values @ random.standard_normal(values.shape[1], np.float32)
+    _, rows, copies = np.unique(marks, return_inverse=True, return_counts=True)
+    return np.where(copies < FREQUENT_COUNT, 1 / copies, 1)[rows]
 
 
 def _starts(values: np.ndarray, count: int, random: np.random.Generator) -> np.ndarray:

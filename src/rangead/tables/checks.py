@@ -1,6 +1,6 @@
 """Plain checks for what the network cannot use: identifiers, counters, free text and the reach of dates."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -37,15 +37,10 @@ class Check:
     since: float = 0.0
 
     def failures(self, column: pl.Series, cells: CellReader) -> np.ndarray:
-        if self.kind != "text":
-            return self.outside(cells.numbers(column) if self.kind == "number" else cells.moments(column)[0])
-        texts = cells.text(column)
-        failed = self.outside(texts.str.len_chars().cast(pl.Float64).to_numpy())
-        return (
-            failed | ~_form(texts, self.reductions).is_in(self.forms).fill_null(True).to_numpy()
-            if self.forms
-            else failed
-        )
+        failed = self.outside(self._values(column, cells))
+        if self.forms:
+            failed |= ~_form(cells.text(column), self.reductions).is_in(self.forms).fill_null(True).to_numpy()
+        return failed
 
     def outside(self, values: Any, moments: np.ndarray | float = 0.0) -> np.ndarray:
         """`values` are NaN where a cell is missing, and infinite where it is unreadable."""
@@ -53,6 +48,21 @@ class Check:
         fits = (values >= self.low - slack) & (values <= self.high + slack)
         fits &= values == np.floor(values) if self.whole else True
         return ~(fits | (np.isnan(values) & self.may_be_missing) | (np.isinf(values) & self.may_be_junk))
+
+    def admitting(self, column: pl.Series, cells: CellReader) -> "Check":
+        """Widened so that these cells pass, unless they are unreadable."""
+        values, forms = self._values(column, cells), self.forms
+        known = values[np.isfinite(values)]
+        if forms:
+            forms = tuple(sorted({*forms, *_form(cells.text(column).drop_nulls(), self.reductions)}))
+        return replace(
+            self,
+            low=float(known.min(initial=self.low)),
+            high=float(known.max(initial=self.high)),
+            may_be_missing=self.may_be_missing or bool(np.isnan(values).any()),
+            whole=self.whole and bool((known == np.floor(known)).all()),
+            forms=forms if len(forms) <= 2 * MOST_FORMS else (),
+        )
 
     def usual(self, missing: bool) -> str:
         if missing:
@@ -68,6 +78,11 @@ class Check:
             return "far from where its trend leads"
         low, high = (f"{end:,.0f}" if abs(end) >= 1e4 else f"{end:.4g}" for end in (self.low, self.high))
         return f"not a {'whole ' * self.whole}number from {low} to {high}"
+
+    def _values(self, column: pl.Series, cells: CellReader) -> np.ndarray:
+        if self.kind == "text":
+            return cells.text(column).str.len_chars().cast(pl.Float64).to_numpy()
+        return cells.numbers(column) if self.kind == "number" else cells.moments(column)[0]
 
 
 def number_check(name: str, values: np.ndarray) -> Check:

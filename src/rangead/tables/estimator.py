@@ -148,6 +148,10 @@ class RangeAD(RowGuard, OutlierMixin, BaseEstimator):
             self._adopt(self._fitted)
         return self
 
+    def partial_fit(self, X: Any, y: Any = None) -> Self:
+        """Take these rows as normal too. The network stays, so only a first call, which is a `fit`, uses `y`."""
+        return self.fit(X, y) if self._fitted is None else super().partial_fit(X)
+
     def fit_predict(self, X: Any, y: Any = None) -> np.ndarray:
         return self.fit(X, y).predict(X)
 

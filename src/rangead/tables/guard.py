@@ -1,16 +1,20 @@
 """A guard whose inputs are rows, which it can hand back with their verdicts."""
 
+import copy
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import polars as pl
 
 from rangead.detector import Report
-from rangead.fitting import Fitted
+from rangead.fitting import Fitted, fit_more
 from rangead.format import archive
 from rangead.guard import Guard
 from rangead.support.atomic import PathLike
+from rangead.support.notes import silenced
+from rangead.tables.admission import admitting
 from rangead.tables.source import NetworkSource
 
 
@@ -35,6 +39,15 @@ class RowGuard(Guard[np.ndarray]):
     def left_out_(self) -> dict[str, str]:
         """The columns that are not used, each with the reason."""
         return {item.name: item.reason for item in self.source.left_out}
+
+    def partial_fit(self, data: Any) -> Self:
+        """As for any guard. The new categories, gaps and forms of identifiers in `data` become normal too."""
+        with silenced():  # the second reading tells the user
+            source = admitting(self.source, self.batches(data, "Reading"))
+        trial = copy.copy(self)
+        trial._adopt(replace(self.fitted, source=source))
+        self._adopt(fit_more(trial.fitted, trial.batches(data, "Adding")))
+        return self
 
     def scored(self, data: Any) -> Iterator[tuple[pl.DataFrame, Report[np.ndarray]]]:
         """Frames of the rows with score, p_value, is_anomaly, reasons and perhaps prediction added."""
