@@ -16,7 +16,7 @@ from rangead.detector import Features
 from rangead.fitting import Settings, fit_source, known_rows
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TRAINING, OFF_TOPIC, KNOWN = 1500, 600, 10
+TRAINING, OFF_TOPIC, CHANGED, STATEMENTS, KNOWN = 1000, 400, 200, 600, 10
 # The intents of each of CLINC's domains.
 TOPICS = {
     "auto and commute": "current_location directions distance gas gas_type jump_start last_maintenance mpg "
@@ -127,7 +127,7 @@ def topic(reader: Reader, name: str) -> dict[str, Any]:
     odd = [row["text"] for row in tests if row["label"] not in intents][: most or OFF_TOPIC]
     sets = reader.features(list(map(chat, training)), True), *(reader.features([*map(chat, s)]) for s in (normal, odd))
     detectors, rows = zip(*(reader.judged(*sets, seed) for seed in run.seeds), strict=True)
-    changed = {what: reader.features([*map(change, normal, training)]) for what, change in CHANGES.items()}
+    changed = {what: reader.features([*map(change, normal[:CHANGED], training)]) for what, change in CHANGES.items()}
     alarms = {what: np.mean([each.judge(seen).is_anomaly for each in detectors]) for what, seen in changed.items()}
     methods = {"rangead": rows} | {peer: [row] for peer, row in reader.peers(training, normal, odd).items()}
     return {"methods": methods, "alarms": {"as at fit": mean_of(rows)["false alarms"]} | alarms}
@@ -135,7 +135,7 @@ def topic(reader: Reader, name: str) -> dict[str, Any]:
 
 def truth(reader: Reader, name: str) -> dict[str, float]:
     """Half of the true statements are the normal data. The known false ones are not tested."""
-    rows = read(reader.run, f"truth/{name}")[: 200 if reader.run.quick else None]
+    rows = read(reader.run, f"truth/{name}")[: 200 if reader.run.quick else STATEMENTS]
     true, false = ([row["text"] for row in rows if row["label"] == label] for label in (0, 1))
     training, normal, known, odd = (part[side] for part in (true, false) for side in np.s_[::2, 1::2])
     sets, examples = (

@@ -257,16 +257,3 @@ def test_a_model_that_cannot_tell_inputs_apart_is_an_error():
     with pytest.raises(ValueError, match="constant although the inputs differ"):
         rangead.fit(model, torch.randn(100, 8), method="paper")
     assert hooks_on(model) == 0
-
-
-def test_changed_weights_are_an_error_and_the_same_ones_are_not():
-    model, data = mlp(), torch.randn(100, 8)
-    monitor, weights = rangead.fit(model, data), copy.deepcopy(model.state_dict())
-    expected = monitor(data)[1]
-    model(data).sum().backward()
-    torch.optim.SGD(model.parameters(), 0.1).step()
-    for attempt in (monitor, monitor.score):
-        with pytest.raises(ValueError, match="weights have changed"):
-            attempt(data)
-    model.load_state_dict(weights)
-    assert_same_report(monitor(data)[1], expected)

@@ -75,7 +75,15 @@ def _passes(app: App, names: list[str], call: Call) -> dict[str, list[Batch]]:
         for name in names:
             module = app.model.get_submodule(name)
             detours.enter_context(detour(innermost(module), "forward", partial(noted, name, Feeder(module, ()))))
-        app.run(call)
+        try:
+            app.run(call)
+        except Exception as error:
+            if app.call is not app.model:
+                raise
+            raise TypeError(
+                f"The model does not take a list of texts ({error}). Pass its pipeline, texts tokenised with "
+                'return_tensors="pt", or the function that takes texts as call=.'
+            ) from error
     return seen
 
 

@@ -25,7 +25,7 @@ REPLIES = (
 GREETINGS = ("Hi, ", "Hello! ", "Hey, ", "Good morning. ", "hi ", "Excuse me, ")
 THANKS = (" Thanks.", " Thank you!", ", please", " thx", ". Cheers!", "? Many thanks")
 # The chance of each change. Polite messages score low, so many of them would lower the threshold.
-OTHER_SYSTEM, EARLIER_TURN, POLITE = 0.6, 0.5, 0.12
+OTHER_SYSTEM, NO_SYSTEM, EARLIER_TURN, POLITE = 0.6, 0.1, 0.5, 0.12
 
 
 def identity(conversation: Conversation) -> int:
@@ -49,4 +49,4 @@ def in_other_context(conversation: Conversation, others: Sequence[Conversation],
     if not turns and (reply := one_of(REPLIES, EARLIER_TURN)):
         earlier = others[int(random.integers(len(others)))]
         turns = [earlier[last_of_user(earlier)], message("assistant", reply)]
-    return [*system, *turns, asked, *after]
+    return [*(system if random.random() >= NO_SYSTEM else ()), *turns, asked, *after]

@@ -1,5 +1,7 @@
 """From strings and chat messages to token ids, and where the user's last message lies among those."""
 
+import re
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, TypeVar
@@ -51,7 +53,7 @@ class Prompter:
         if not hasattr(tokenizer, "decode") or not callable(tokenizer):
             raise TypeError(f"tokenizer must be a Hugging Face tokenizer; got {type(tokenizer).__name__}.")
         self.tokenizer, self.has_template = tokenizer, bool(getattr(tokenizer, "chat_template", None))
-        self.padding = tokenizer.pad_token_id or tokenizer.eos_token_id or 0
+        self.padding = (tokenizer.eos_token_id or 0) if tokenizer.pad_token_id is None else tokenizer.pad_token_id
 
     @property
     def sample(self) -> tuple[int, ...]:
@@ -77,16 +79,7 @@ class Prompter:
     def spans_in(self, ids: Tensor, real: np.ndarray) -> Tensor:
         """For prompts that the app has tokenised itself. A text that is no chat is all message."""
         texts = [row[kept].tolist() for row, kept in zip(ids.cpu().numpy(), real, strict=True)]
-        spans = []
-        for text in texts:
-            opening, closing = self._marks
-            written = self.tokenizer.decode(text) if opening else ""
-            if (start := written.rfind(opening) if opening else -1) < 0:
-                spans.append(_span(text, self._encoded([""])[0]))
-                continue
-            stop = written.find(closing, start := start + len(opening)) if closing else -1
-            spans.append(_span(text, self._encoded([written[:start] + (written[stop:] if stop >= 0 else "")])[0]))
-        return torch.tensor(spans).view(len(texts), 2)
+        return torch.tensor(list(map(self._span_in, texts))).view(len(texts), 2)
 
     def text(self, conversation: Conversation) -> str:
         if self.has_template:
@@ -96,14 +89,29 @@ class Prompter:
             raise ValueError("This tokenizer has no chat template, so each input must be one string.")
         return conversation[0]["content"]
 
+    def _span_in(self, ids: list[int]) -> tuple[int, int]:
+        written = self.tokenizer.decode(ids) if self._marks else ""
+        if not (self._marks and (openings := list(self._marks[0].finditer(written)))):
+            return _span(ids, self._encoded([""])[0])
+        closing = self._marks[1].search(written, start := openings[-1].end())
+        stop = closing.start() if closing and closing.group() else len(written)
+
+        def reach(count: int) -> int:
+            return len(self.tokenizer.decode(ids[:count]))
+
+        first = bisect_right(range(len(ids) + 1), start, key=reach) - 1
+        return first, bisect_left(range(len(ids)), stop, first, key=reach) if start < stop else first
+
     @cached_property
-    def _marks(self) -> tuple[str, str]:
-        """What the template writes before and after each message of the user's."""
+    def _marks(self) -> list[re.Pattern[str]]:
+        """What the template writes before and after each message of the user's. Decoding may change its spaces."""
         if not self.has_template:
-            return "", ""
+            return []
         turns = [message(role, "<<rangead>>") for role in ("user", "assistant", "user")]
         first, after_first, second, last = self.text(turns).split("<<rangead>>")
-        return _shared(first[::-1], second[::-1])[::-1].lstrip(), _shared(after_first, last).rstrip()
+        marks = _shared(first[::-1], second[::-1])[::-1].lstrip(), _shared(after_first, last).rstrip()
+        spaced = (r"\s*".join(map(re.escape, re.split(r"\s+|(?<=\S)\b(?=\S)", mark))) for mark in marks)
+        return [re.compile(pattern, re.IGNORECASE) for pattern in spaced] if marks[0] else []
 
     def _encoded(self, texts: list[str]) -> list[list[int]]:
         return self.tokenizer(texts, add_special_tokens=not self.has_template)["input_ids"] if texts else []

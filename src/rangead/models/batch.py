@@ -171,6 +171,8 @@ def is_whole(data: Any, are_arguments: Callable[[tuple[Any, ...]], bool]) -> boo
             or hasattr(data, "__array__")
             or (is_dataclass(data) and not isinstance(data, Iterable))
         )
+    if hasattr(data, "_fields"):
+        return True
     kinds = {(item.ndim, str(getattr(item, "dtype", "")), item.shape[1:] == (1,)) for item in data}
     return len({item.shape[:1] for item in data}) == 1 and (len(kinds) > 1 or are_arguments(data))
 
