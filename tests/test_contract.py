@@ -24,6 +24,7 @@ class Kind:
     normal: Any  # so many fresh normal inputs
     spoil: Any  # the same inputs, with a value that is not finite in the last one
     model: Any = None
+    has_tokens: bool = False
 
     def load(self, path):
         return rangead.load(path, self.model)
@@ -57,7 +58,13 @@ def of_tokens():
     def spoil(ids):
         return torch.cat([ids[:-1], torch.full_like(ids[-1:], 49)])
 
-    return Kind(lambda **options: rangead.fit_tokens(model, texts(900), **options), normal, spoil, model)
+    return Kind(lambda **options: rangead.fit_tokens(model, texts(900), **options), normal, spoil, model, True)
+
+
+def of_app():
+    kind = of_model(cnn(), 3, 6, 6)
+    kind.fit = lambda **options: rangead.fit(kind.model, kind.normal(600), call=kind.model.forward, **options)
+    return kind
 
 
 def of_table():
@@ -75,11 +82,11 @@ def of_series():
     )
 
 
-@pytest.fixture(params=["torch", "torch, pooled", "onnx", "onnx, pooled", "tokens", "table", "series"])
+@pytest.fixture(params=["torch", "torch, pooled", "onnx", "onnx, pooled", "app", "tokens", "table", "series"])
 def kind(request, tmp_path):
     framework, _, pooled = request.param.partition(", ")
     if framework not in ("torch", "onnx"):
-        return {"tokens": of_tokens, "table": of_table, "series": of_series}[framework]()
+        return {"app": of_app, "tokens": of_tokens, "table": of_table, "series": of_series}[framework]()
     model, shape = (cnn(), (3, 6, 6)) if pooled else (mlp(), (8,))
     if framework == "onnx":
         model = exported(tmp_path / "model.onnx", model, {"input": torch.randn(2, *shape)})
@@ -87,7 +94,7 @@ def kind(request, tmp_path):
 
 
 def explain(guard, data):
-    return guard.explain(torch.as_tensor(data) if isinstance(guard, rangead.Monitor) else data)
+    return guard.explain(torch.as_tensor(data) if isinstance(guard, rangead.Monitor | rangead.AppMonitor) else data)
 
 
 OPTIONS = [
@@ -213,6 +220,19 @@ def test_another_rate_needs_no_data(kind, method):
         guard.calibrate(false_alarm_rate=1e-5)
     with pytest.raises(ValueError, match="Without data"):
         guard.calibrate(confidence=0.9)
+
+
+@pytest.mark.parametrize("options", OPTIONS, ids=lambda options: "-".join(options))
+def test_more_of_the_same_changes_little(kind, options):
+    if "neuron_fraction" in options and kind.has_tokens:
+        options = {"method": "paper"}
+    guard, normal = kind.fit(**options), kind.normal(600)
+    before, rows = guard.report(normal).numpy(), guard.detector.rows
+    with pytest.raises(ValueError, match=r"no rows|0 sample"):
+        guard.partial_fit(normal[:0])
+    assert_same_report(guard.report(normal), before, 0)
+    after = guard.partial_fit(kind.spoil(kind.normal(150))).report(normal).numpy()
+    assert guard.detector.rows > rows and abs(after.is_anomaly.mean() - before.is_anomaly.mean()) < 0.06
 
 
 def test_evaluate(kind):

@@ -76,6 +76,19 @@ def test_a_migrated_file_is_saved_in_todays_format(kind, tmp_path):
     assert (metadata["version"], metadata["writer"]) == ("2", rangead.__version__)
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", ["torch", "table"])
+def test_a_migrated_guard_takes_more_data(kind):
+    def inputs(rows):
+        if kind == "torch":
+            return IMAGES[2] + 0.3 * torch.randn(rows, 3, 5, 5)
+        return ROWS[[0] * rows].with_columns(size=7 + 0.1 * torch.randn(rows).numpy())
+
+    guard, fresh = rangead.load(FOLDER / f"{kind}.safetensors", fixed(cnn()) if kind == "torch" else None), inputs(500)
+    assert guard.report(fresh).numpy().is_anomaly.mean() > 0.9
+    assert guard.partial_fit(inputs(300)).report(fresh).numpy().is_anomaly.mean() < 0.1
+
+
 def test_a_version_one_graph_guard_refuses_another_graph():
     with pytest.raises(ValueError, match="other weights"):
         rangead.load(FOLDER / "onnx.safetensors", FOLDER / "masked.onnx")

@@ -15,6 +15,7 @@ from rangead.detector.expression import Expression
 from rangead.detector.features import Features
 from rangead.detector.report import Report
 from rangead.detector.taps import Layout, Tap
+from rangead.fitting.addition import fit_more
 from rangead.fitting.loop import fit_source
 from rangead.fitting.settings import Settings
 from rangead.kernels.memory import BFLOAT16, FLOAT32
@@ -53,7 +54,10 @@ def oracle(detector, row):
     down, up = detector.scale
     penalties = [np.mean([max(low[i] - x, 0) * down[i] + max(x - high[i], 0) * up[i] for i, x in enumerate(row)])]
     for view in detector.views:
-        runs = [row[start:stop] for start, stop in view.runs]
+        chosen = np.concatenate([row[start:stop] for start, stop in view.runs]) - (
+            view.origin if len(view.origin) else 0
+        )
+        runs = np.split(chosen, np.diff(view.runs).cumsum()[:-1])
         values = np.concatenate([run / (math.hypot(*run) if view.length_floor else 1) for run in runs])
         values = (curves(values, view.ramps) if view.ramps.size else values) - view.centre
         point = values @ view.matrix[:, : view.mapped] if view.mapped else values
@@ -106,9 +110,14 @@ def by_onnx(detector, rows):
     st.integers(20, 400),
     st.sampled_from([0, 1, 5]),
     st.booleans(),
+    st.sampled_from(["hidden", "hidden", "message"]),
+    st.booleans(),
 )
-def test_backends_agree_with_the_oracle(backend, shapes, method, count, outputs, knows):
-    taps, options = ([Tap(str(i), width, width, pooled) for i, (width, pooled) in enumerate(shapes)], Settings(method))
+def test_backends_agree_with_the_oracle(backend, shapes, method, count, outputs, knows, role, extends):
+    taps, options = (
+        [Tap(str(i), size, size, pooled, role=role) for i, (size, pooled) in enumerate(shapes)],
+        Settings(method),
+    )
     taps += [Tap("head", outputs, outputs, role="logits")] if outputs else []
     source = Given()
     source.taps = options.method.prepare(taps, None)
@@ -116,7 +125,8 @@ def test_backends_agree_with_the_oracle(backend, shapes, method, count, outputs,
     normal = random.normal(1, 1, (count, size)).astype(np.float32)
     normal[:, 0] = normal[:, 0].round()
     known = normal[:5] + 1 if knows and method == "auto" else None
-    detector = fit_source(source, normal, options, known=known).detector
+    fitted = fit_source(source, normal, options, known=known)
+    detector = (fit_more(fitted, [normal[:50] + 2]) if extends else fitted).detector
     rows = (random.normal(1, 1, (53, size)) * np.linspace(0.8, 3, 53)[:, None]).astype(np.float32)
     rows[:3, 0] = [np.nan, np.inf, -np.inf]
     counts, scores = np.array([oracle(detector, row.astype(float)) for row in rows]).T
@@ -135,17 +145,19 @@ def test_backends_agree_with_the_oracle(backend, shapes, method, count, outputs,
 @given(st.integers(1, 9), st.integers(1, 70), st.integers(1, 70), st.integers(1, 70), st.booleans())
 def test_pooling_in_any_layout(dtype, kind, rows, outer, channels, inner, masked):
     random = np.random.default_rng(outer)
-    values = random.normal(size=(rows, outer, channels, 1 if masked else inner)).astype(np.float32)
+    if masked:  # the positions lie on one side of the channels
+        outer, inner = (outer, 1) if outer % 2 else (1, inner)
+    values = random.normal(size=(rows, outer, channels, inner)).astype(np.float32)
     values.reshape(-1)[random.integers(values.size, size=3)] = [np.nan, np.inf, -np.inf]
     stored = torch.from_numpy(values).to(dtype)
     values = stored.float().numpy()
-    mask = random.random((rows, outer)) < 0.7 if masked else np.ones((rows, outer), bool)
-    mask[:, 0], width = True, (channels + 1) // 2
+    mask = random.random((rows, outer, inner)) < (0.7 if masked else 2)
+    mask[:, 0, 0], width = True, (channels + 1) // 2
     features = np.zeros((rows, 2 * width), np.float32)
     kept, columns = masked * mask.ctypes.data, (2 * width, width, 0, width)
     pool(kind, stored.data_ptr(), values.shape, kept, features.ctypes.data, columns, lambda: 2)
     for row, channel in np.ndindex(rows, width):
-        kept = values[row, mask[row], channel]
+        kept = values[row, :, channel][mask[row]]
         if np.isfinite(kept).all():
             assert features[row, channel] == kept.max()
             assert features[row, width + channel] == pytest.approx(kept.mean(), abs=1e-5)

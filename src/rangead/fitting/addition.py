@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rangead.detector import Detector, Features, Threshold
+from rangead.detector import Detector, Features, Report, Threshold
 from rangead.explanations import USUAL_ROWS, with_more
 from rangead.fitting.calibration import MOST_KEPT, calibrated, fused_scores, with_rate
 from rangead.fitting.held import Held, measure
@@ -24,6 +24,9 @@ FOLDS, FEWEST_INPUTS = 5, 200  # so many inputs are kept, however large they are
 # However long the history, so many new rows widen the ranges as if they were this share of it.
 TELLING_ROWS, LEAST_SHARE = 100, 0.01
 ALL_ALARMS = 0.9  # where this share of the new inputs is flagged, they were chosen for that
+NEW_KIND = 0.7  # an input is of a new kind if new groups cut most of its penalties to this share
+GROSS = 3  # times the threshold; a new input that stays so odd is like no other, and must not set the next one
+BY_CHANCE = 0.01  # how often inputs like the earlier ones may pass for different ones
 NOTABLE = 0.2  # the user is told if this share of them stays flagged
 
 
@@ -46,27 +49,33 @@ def fit_more(fitted: Fitted, batches: Iterable[Any]) -> Fitted:
 
 
 def with_inputs(detector: Detector, source: Source[Any], parts: Iterable[Features], settings: Settings) -> Detector:
-    new, rows = _sampled(parts, settings)
+    sampled, rows = _sampled(parts, settings)
     random = np.random.default_rng([settings.seed, detector.rows])
-
+    new = sampled if source.window else _without_copies(sampled, random)
+    rows = math.ceil(rows * len(new) / len(sampled))
     weight = max(rows / (rows + detector.rows), LEAST_SHARE * min(rows / TELLING_ROWS, 1))
 
-    def learnt(values: np.ndarray) -> Detector:
-        if not len(values):
+    unusual = _are_unusual(detector.judge(new, source.threads))
+
+    def learnt(inputs: np.ndarray) -> Detector:
+        if not inputs.any():
             return detector
-        values, tail = values[random.permutation(len(values))[:MAX_VIEW_ROWS]], settings.tail / weight
+        picks = random.permutation(np.flatnonzero(inputs[new.owners]))[:MAX_VIEW_ROWS]
+        values, tail = new.values[picks], settings.tail / weight
         borders = detector.borders
         if tail < 1:  # otherwise all of them fit into the tails
             quantiles = np.quantile(values, [tail, 1 - tail], axis=0)
             borders = counting_detector(detector.taps, rows, quantiles, settings.widening, source.rounding).borders
-        return extended(detector, values, weight, borders, random)
+        return extended(detector, values, unusual[new.owners[picks]], weight, borders, random)
 
+    final = replace(learnt(np.ones(len(new), bool)), rows=detector.rows + rows)
     # As at fit, the threshold rests only on scores from a guard that had not seen the input.
-    folds, counted = _folds(new, source.window, random), ~_are_usual_alarms(detector, source, new)
+    # Neighbouring steps share a fold.
+    folds = np.arange(len(new)) * FOLDS // len(new) if source.window else random.permutation(len(new)) % FOLDS
+    counted = ~_are_usual_alarms(detector, final, source, new)
     needed = math.ceil(FOLDS * max(MAX_HELD_OUT, rows_needed(settings)) / len(new))
     tested = [folds == fold for fold in np.unique(folds[counted])[:needed]]
-    trials = ((learnt(new[~mine].values), new[mine & counted]) for mine in tested)
-    final = replace(learnt(new.values), rows=detector.rows + rows)
+    trials = ((learnt(~mine), new[mine & counted]) for mine in tested)
     if tested:
         share = 1 / (1 + detector.rows / (rows * counted.mean()))
         relearns = detector.threshold.held is not None and settings.by_rate
@@ -99,20 +108,31 @@ def _sampled(parts: Iterable[Features], settings: Settings) -> tuple[Features, i
     return sample.whole(Features.join)[0], rows
 
 
-def _folds(new: Features, window: int, random: np.random.Generator) -> np.ndarray:
-    """Neighbouring steps share a fold, and so do copies, unless they are frequent enough to come again."""
-    if window:
-        return np.arange(len(new)) * FOLDS // len(new)
-    marks = new.means(new.values @ random.standard_normal(new.values.shape[1], np.float32))
-    _, units, copies = np.unique(marks, return_inverse=True, return_counts=True)
-    return np.where(copies[units] < FREQUENT_COUNT, random.permutation(len(copies))[units], np.arange(len(new))) % FOLDS
+def _without_copies(new: Features, random: np.random.Generator) -> Features:
+    """As at fit, copies count once unless they are frequent. Those of one odd input would own the threshold."""
+    marks = new.means(np.einsum("ij,j->i", new.values, random.standard_normal(new.values.shape[1], np.float32)))
+    _, firsts, units, copies = np.unique(marks, return_index=True, return_inverse=True, return_counts=True)
+    return new[(copies[units] >= FREQUENT_COUNT) | (firsts[units] == np.arange(len(new)))]
 
 
-def _are_usual_alarms(detector: Detector, source: Source[Any], new: Features) -> np.ndarray:
-    """Cleared alarms that score as normal inputs did before. Counted twice, they would blunt the threshold."""
-    report, threshold = detector.judge(new, source.threads), detector.threshold
-    scored = threshold.reference[threshold.reference < (detector.lengths or detector).ceiling]
-    return (report.is_anomaly.mean() >= ALL_ALARMS) & (report.score <= scored.max(initial=threshold.cut))
+def _are_unusual(report: Report[np.ndarray]) -> np.ndarray:
+    """The flagged inputs, and those at p-values that are commoner than among normal ones, by Smirnov's test."""
+    ascending = np.sort(report.p_value)
+    excess = np.arange(1, 1 + len(report)) / len(report) - ascending
+    differs = 2 * len(report) * max(excess.max(), 0) ** 2 > -math.log(BY_CHANCE)
+    return report.is_anomaly | (differs & (report.p_value <= ascending[excess.argmax()]))
+
+
+def _are_usual_alarms(before: Detector, after: Detector, source: Source[Any], new: Features) -> np.ndarray:
+    """Cleared alarms that are no new kind and score as normal inputs did. Counted twice, they would blunt the alarm."""
+    report, threshold = before.judge(new, source.threads), before.threshold
+    grouped = [1 + at for at, view in enumerate(before.views) if view.kind == "groups"]
+    highest = threshold.reference[threshold.reference < (before.lengths or before).ceiling].max(initial=threshold.cut)
+    first, second = (
+        new.means(each.packed.penalties(new.values, source.threads)[:, grouped]) for each in (before, after)
+    )
+    scattered = 2 * (second < NEW_KIND * first).sum(axis=1) < len(grouped)
+    return scattered & (report.score <= highest) & (report.is_anomaly.mean() >= ALL_ALARMS)
 
 
 def _with_new_fusion(
@@ -125,7 +145,13 @@ def _with_new_fusion(
 ) -> Detector:
     """A view in which the new inputs stand out comes to count for less, and the others keep their edge."""
     assert detector.threshold.held is not None and detector.fusion
-    tables = detector.threshold.held, Held.join([measure(trial, source, [part]) for trial, part in trials]).table()
+    added = Held.join([measure(trial, source, [part]) for trial, part in trials]).table()
+    adapting = [True, *(view.kind != "fixed" for view in detector.views)]
+    # They count as outright alarms, so the stated rate allows for them.
+    added[fused_scores(detector.fusion, added[:, :-1] * adapting, added[:, -1]) > GROSS * detector.threshold.cut] = (
+        np.inf
+    )
+    tables = detector.threshold.held, added
     earlier, new = (table[fused_scores(detector.fusion, table[:, :-1], table[:, -1]).argsort()] for table in tables)
     return calibrated(
         detector, source, Held.of(random.permutation(_mixed(earlier, new, share, random))), settings, True

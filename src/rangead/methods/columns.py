@@ -1,5 +1,6 @@
 """Views that judge each column or neuron on its own, and the curves that rescale columns."""
 
+import math
 from dataclasses import replace
 from typing import Literal
 
@@ -17,6 +18,7 @@ JUST_PAST = 0.02
 MOST_FAVOURITES, FEWEST_REPEATS = 16, 5
 # A value within this share of the spread counts as equal, since runtimes round differently.
 EQUAL = 1e-3
+DIP_END = 0.98  # a curve dips at each favourite, to a little under the interval's end
 SOFT_BORDER = np.array([0.03, 0.01])  # a value starts to count at the first quantile, and counts fully at the second
 
 
@@ -57,23 +59,10 @@ def tail_view(ordered: np.ndarray, runs: np.ndarray) -> View:
 
 def favourite_view(ordered: np.ndarray, runs: np.ndarray) -> View:
     """Where a column keeps to a few values, any other is odd, even between them. More so, the rarer others are."""
-    found = [np.unique(column, return_counts=True) for column in ordered.T]
-    picks = [np.argsort(-counts, kind="stable")[:MOST_FAVOURITES] for _, counts in found]
-    picks = [top[counts[top] >= FEWEST_REPEATS] for top, (_, counts) in zip(picks, found, strict=True)]
-    favourites = np.zeros((max(1, *map(len, picks)), len(found)))
-    depths = np.zeros_like(favourites)
-    for column, (top, (values, counts)) in enumerate(zip(picks, found, strict=True)):
-        others = len(ordered) - counts[top].sum()
-        favourites[: len(top), column] = values[top]
-        depths[: len(top), column] = np.sqrt((len(ordered) + 0.5) / (others + 0.5)) - 1
-    near, depths = EQUAL * _spread(ordered), depths * _varies(ordered)
-    # Each curve dips at each favourite, to a little under the interval's end.
-    dips = [
-        ramps_through(np.array([value + side * near, value + (side + 1) * near]), np.array([0 * depth, sign * depth]))
-        for value, depth in zip(favourites, depths, strict=True)
-        for side, sign in ((-2, -1), (1, 1))
-    ]
-    return plain_view(runs, np.hstack(dips), -0.98 * depths[0], "favourites")
+    favourites, counts = _favourites(ordered)
+    depth = _depth((len(ordered) - counts.sum(axis=0) + 0.5) / (len(ordered) + 0.5)) * _varies(ordered)
+    depths = depth * (counts > 0)
+    return plain_view(runs, _dips(favourites, depths, EQUAL * _spread(ordered)), -DIP_END * depths[0], "favourites")
 
 
 def count_view(values: np.ndarray, runs: np.ndarray) -> View:
@@ -86,26 +75,36 @@ def count_view(values: np.ndarray, runs: np.ndarray) -> View:
 
 
 def with_tails_of(view: View, ordered: np.ndarray, share: float) -> View:
-    """A knot moves out until the new values past it are no more than its share of all values."""
-    sides = []
-    for sign, ramps in zip((1, -1), np.split(view.ramps.astype(np.float64), 2, axis=1), strict=True):
-        start, reach = ramps[0], ramps[1] + ramps[2]
-        knots = sign * np.vstack([start, start[-1] + reach[-1]])
-        heights = np.vstack([0 * start[0], np.cumsum(reach * ramps[3], axis=0)])
-        past = (len(ordered) / share / (2 * heights[:TAIL_KNOTS] + 2)).astype(int)
-        values = np.vstack([sign * ordered[::sign], knots[0]])
-        moves = np.minimum(np.take_along_axis(values, past.clip(max=len(ordered)), axis=0) - knots[:TAIL_KNOTS], 0)
-        knots += np.pad(moves, ((0, len(knots) - TAIL_KNOTS), (0, 0)), mode="edge")
-        sides.append(ramps_through(sign * np.minimum.accumulate(knots), heights))
-    return replace(view, ramps=np.hstack(sides))
+    """The curves give back columns like the earlier ones, to which the new values are added."""
+    sides = np.split(view.ramps.astype(np.float64), 2, axis=1)
+    heights = [1 + np.cumsum(np.pad((ramps[1] + ramps[2]) * ramps[3], ((1, 0), (0, 0))), axis=0) for ramps in sides]
+    half = round(max(heights[0][TAIL_KNOTS].max(), 2) / 2)
+    rarities = 2 * half / (2 * np.arange(half) + 3)
+    earlier = [
+        np.column_stack(
+            [np.interp(rarities, *pair) for pair in zip(x[:TAIL_KNOTS].T, y[0, :TAIL_KNOTS].T, strict=True)]
+        )
+        for x, y in zip(heights, sides, strict=True)
+    ]
+    count = math.ceil(2 * half * min(share / (1 - share), 1))
+    new = ordered[np.linspace(0, len(ordered) - 1, max(count, 2)).round().astype(int)]
+    found = tail_view(np.sort(np.vstack([*earlier, new], dtype=np.float32), axis=0), view.runs)
+    found.ramps[3] *= 2 * half / (2 * half + count)  # so that no value becomes rarer than it was
+    return found
 
 
 def with_favourites_of(view: View, ordered: np.ndarray, share: float) -> View:
-    """New values that are no favourites make all such values less odd."""
-    depth = view.high[0] / -0.98
-    others = share * (bent(ordered, view.ramps) > view.high).mean(axis=0) + (1 - share) / (depth + 1) ** 2
-    factor = np.minimum((others**-0.5 - 1) / np.maximum(depth, 1e-9), 1).astype(np.float32)
-    return replace(view, ramps=np.concatenate([view.ramps[:3], view.ramps[3:] * factor]), high=view.high * factor)
+    """Much repeated new values become favourites. The others make all values that are none less odd."""
+    depth, near = view.high[0] / -DIP_END, view.ramps[2, 0]
+    strange = np.where(bent(ordered, view.ramps) > view.high, ordered, np.nan)
+    favourites, counts = (part[: 2 * MOST_FAVOURITES - view.ramps.shape[1] // 2] for part in _favourites(strange))
+    others = share * (np.isfinite(strange).sum(axis=0) - counts.sum(axis=0)) / len(ordered)
+    factor = np.minimum(_depth(others + (1 - share) / (depth + 1) ** 2) / np.maximum(depth, 1e-9), 1)
+    ramps = (
+        np.hstack([view.ramps, _dips(favourites, depth * (counts > 0), near)]) if counts.any() else view.ramps.copy()
+    )
+    ramps[3] *= factor
+    return replace(view, ramps=ramps, high=(view.high * factor).astype(np.float32))
 
 
 def with_counts_of(view: View, ordered: np.ndarray, share: float) -> View:
@@ -115,6 +114,29 @@ def with_counts_of(view: View, ordered: np.ndarray, share: float) -> View:
     low, high = np.quantile(ordered, [level, 1 - level], axis=0)
     starts = np.array([np.minimum(view.ramps[0, 0], low), np.maximum(view.ramps[0, 1], high)], np.float32)
     return replace(view, ramps=np.concatenate([starts[None], view.ramps[1:]]))
+
+
+def _favourites(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """`[favourite, column]`: the most repeated values and their counts, filled up with zeros."""
+    found = [np.unique(column[np.isfinite(column)], return_counts=True) for column in values.T]
+    picks = [np.argsort(-counts, kind="stable")[:MOST_FAVOURITES] for _, counts in found]
+    picks = [top[counts[top] >= FEWEST_REPEATS] for top, (_, counts) in zip(picks, found, strict=True)]
+    table = np.zeros((2, max(1, *map(len, picks)), len(found)))
+    for column, (top, (distinct, counts)) in enumerate(zip(picks, found, strict=True)):
+        table[:, : len(top), column] = distinct[top], counts[top]
+    return table[0], table[1]
+
+
+def _depth(share_of_others: np.ndarray) -> np.ndarray:
+    return np.asarray(share_of_others**-0.5 - 1)
+
+
+def _dips(favourites: np.ndarray, depths: np.ndarray, near: np.ndarray) -> np.ndarray:
+    return np.hstack([
+        ramps_through(np.array([value + side * near, value + (side + 1) * near]), np.array([0 * depth, sign * depth]))
+        for value, depth in zip(favourites, depths, strict=True)
+        for side, sign in ((-2, -1), (1, 1))
+    ])  # fmt: skip
 
 
 def _varies(ordered: np.ndarray) -> np.ndarray:

@@ -21,18 +21,28 @@ _BY_COLUMN = dict(tails=with_tails_of, favourites=with_favourites_of, counts=wit
 
 
 def extended(
-    detector: Detector, rows: np.ndarray, share: float, borders: np.ndarray, random: np.random.Generator
+    detector: Detector,
+    rows: np.ndarray,
+    unusual: np.ndarray,
+    share: float,
+    borders: np.ndarray,
+    random: np.random.Generator,
 ) -> Detector:
-    """The `rows` are this `share` of the normal data from now on, and ask for these `borders`."""
+    """The `rows` are this `share` of the normal data from now on, and ask for these `borders`.
+
+    Only those that are `unusual` get groups. Groups for the others would lower the earlier rows' scores unseen.
+    """
     low, high = detector.borders
     wider = np.array([np.minimum(low, borders[0]), np.maximum(high, borders[1])], np.float32)
     scale = 1 / (1 / detector.scale + np.abs(wider - detector.borders)) if detector.fused else detector.scale
-    views = tuple(_extended_view(view, rows, share, random) for view in detector.views)
+    views = tuple(
+        _extended_view(view, rows[unusual] if view.kind == "groups" else rows, share, random) for view in detector.views
+    )
     return replace(detector, borders=wider, scale=scale, views=views)
 
 
 def _extended_view(view: View, rows: np.ndarray, share: float, random: np.random.Generator) -> View:
-    if view.kind == "fixed":  # the fusion sees to it
+    if view.kind == "fixed" or not len(rows):  # the fusion sees to it
         return view
     values = gather(rows, view.runs, bool(view.length_floor), view.origin)
     if view.kind in _BY_COLUMN:

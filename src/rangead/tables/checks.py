@@ -53,6 +53,9 @@ class Check:
         """Widened so that these cells pass, unless they are unreadable."""
         values, forms = self._values(column, cells), self.forms
         known = values[np.isfinite(values)]
+        if self.kind == "number" and len(known):  # new rows go on counting
+            reach = number_check(self.name, known)
+            known = np.append(known, [reach.low, reach.high])
         if forms:
             forms = tuple(sorted({*forms, *_form(cells.text(column).drop_nulls(), self.reductions)}))
         return replace(
