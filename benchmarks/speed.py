@@ -10,6 +10,8 @@ SECTIONS = {
         ["rows", "time", "faster than torch", "over one read", "the same, for all of `monitor(x)`"],
     ),
     "Fitting": (speed_models.fitting, ["", "one plain pass", "`fit`"]),
+    "Apps": (speed_models.apps, ["", "texts", "untouched", "the guard's call", "`watch`"]),
+    "A chat's verdict": (speed_models.verdicts, ["prompts", "turns", "new tokens", "untouched", "guarded"]),
     "Generating with distilgpt2": (speed_models.generation, ["batch", "new tokens", "untouched", "guarded"]),
     "The estimator, 50 columns": (speed_tables.estimator, ["", "time", "peers take"]),
     "The paper's methods in time": (speed_tables.paper_times, ["", "AUROC", "score", "fit"]),

@@ -8,10 +8,11 @@ from itertools import pairwise
 import timm
 import torch
 import transformers
+from sentence_transformers import SentenceTransformer
 from torch import Tensor, nn
 
 import rangead
-from benchmarks import images, language, text
+from benchmarks import chat, images, intents, language, text
 from benchmarks.harness import Run
 from benchmarks.timing import duration, medians, once, over, twin
 from rangead.kernels.check import check
@@ -132,6 +133,51 @@ def fitting(run: Run) -> Table:
 
         whole, one_pass = (once(rangead.fit, twin(model), data())[0] - sum(aside), sum(plain) / len(plain) * batches)
         rows.append([f"{name}, {batches * size:,} inputs", duration(one_pass), f"{whole / one_pass:.2f}×"])
+    return rows
+
+
+def _messages(run: Run, count: int) -> list[str]:
+    return [row["text"] for row in chat.read(run, "clinc_train")[:count]]
+
+
+def apps(run: Run) -> Table:
+    """Each way of guarding has a twin of its own, since a watch sees every pass of its model."""
+    classifier, tokenizer = pretrained("DistilBERT").eval(), transformers.AutoTokenizer.from_pretrained(text.MODEL)
+    embedder, texts, rows = SentenceTransformer(intents.MODEL), _messages(run, 3000), []
+    makers = {
+        "DistilBERT pipeline": lambda: transformers.pipeline(
+            "text-classification", twin(classifier), tokenizer=tokenizer
+        ),
+        "MiniLM `encode`": lambda: twin(embedder),
+    }
+    for name, make in makers.items():
+        given = [make() for _ in range(3)]
+        guard, watcher = (rangead.fit(app, texts[: 200 if run.quick else 2000]) for app in given[1:])
+        untouched, _, watched = (getattr(app, "encode", app) for app in given)
+        with watcher.watch(lambda report: report.is_anomaly):
+            for size in (1, 32, 320)[: 1 if run.quick else None]:
+                calls = (partial(call, texts[-size:], batch_size=32) for call in (untouched, guard, watched))
+                plain, *guarded = medians(*calls, seconds=1 if run.quick else 8 + size / 10)
+                rows.append([name, size, duration(plain), *(over(taken, plain) for taken in guarded)])
+    return rows
+
+
+def verdicts(run: Run) -> Table:
+    """Up to the first token. The untouched model's time includes its template and tokenizer, as the guard's does."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(chat.MODEL, dtype=torch.float32).eval()
+    tokenizer, texts, rows = transformers.AutoTokenizer.from_pretrained(chat.MODEL), _messages(run, 200), []
+    tokenizer.padding_side, guard = "left", rangead.fit_tokens(twin(model), texts[:40], tokenizer)
+
+    def untouched(prompts: list, **options: object) -> object:
+        batch = tokenizer.apply_chat_template(prompts, add_generation_prompt=True, padding=True, return_tensors="pt")
+        return model.generate(**batch, **options)
+
+    for size, turns, tokens in ((1, 1, 1), (1, 21, 1), (8, 1, 1), (1, 1, 20))[: 1 if run.quick else None]:
+        prompts = [chat.chat(*texts[at : at + turns]) for at in range(50, 50 + size)]
+        options = {"max_new_tokens": tokens, "min_new_tokens": tokens}
+        guarded = partial(guard.generate, prompts, on_verdict=len, on_token=lambda *_: None, **options)
+        plain, taken = medians(partial(untouched, prompts, **options), guarded, seconds=2 if run.quick else 25)
+        rows.append([size, turns, tokens, duration(plain), over(taken, plain)])
     return rows
 
 

@@ -13,11 +13,13 @@ import numpy as np
 import polars as pl
 import pytest
 import timm
+import tiny_apps as tiny
 import torch
 from fastapi.testclient import TestClient
 from models import hugging_face, mlp, texts
 from PIL import Image
 from samples import orders, sensors
+from transformers import pipeline
 
 import rangead
 
@@ -47,6 +49,11 @@ def run_page(page, cli):
         "normal_texts": texts(200),
         "prompts": {"input_ids": torch.tensor([[3, 4, 5]])},
     }
+    if page.name == "apps.md":
+        names["chat_model"], names["tokenizer"] = tiny.llama()
+        classifier, tokenizer = tiny.bert()
+        names["pipe"] = pipeline("text-classification", classifier, tokenizer=tokenizer)
+        names["normal_messages"], names["new_messages"] = tiny.sentences(100), tiny.sentences(3)
     orders().write_csv("normal.csv")
     orders(seed=1).with_columns(fraud=pl.col("total") > 2000).write_csv("new.csv")
     sensors().write_csv("history.csv")
