@@ -20,7 +20,9 @@ from rangead.methods import FREQUENT_COUNT, MAX_VIEW_ROWS, counting_detector, ex
 from rangead.source import Source
 from rangead.support.notes import note
 
-FOLDS, FEWEST_INPUTS = 5, 200  # so many inputs are kept, however large they are
+FEWEST_INPUTS = 200  # so many are kept, however large they are
+# Without a fifth of few inputs a guard is clearly worse, and its scores would set too high a threshold.
+FEWEST_FOLDS, MOST_FOLDS, FOLDS_TIMES_ROWS = 5, 20, 2000
 # However long the history, so many new rows widen the ranges as if they were this share of it.
 TELLING_ROWS, LEAST_SHARE = 100, 0.01
 ALL_ALARMS = 0.9  # where this share of the new inputs is flagged, they were chosen for that
@@ -71,9 +73,12 @@ def with_inputs(detector: Detector, source: Source[Any], parts: Iterable[Feature
     final = replace(learnt(np.ones(len(new), bool)), rows=detector.rows + rows)
     # As at fit, the threshold rests only on scores from a guard that had not seen the input.
     # Neighbouring steps share a fold.
-    folds = np.arange(len(new)) * FOLDS // len(new) if source.window else random.permutation(len(new)) % FOLDS
+    count = int(
+        np.clip(FOLDS_TIMES_ROWS // len(new.values), FEWEST_FOLDS, FEWEST_FOLDS if source.window else MOST_FOLDS)
+    )
+    folds = np.arange(len(new)) * count // len(new) if source.window else random.permutation(len(new)) % count
     counted = ~_are_usual_alarms(detector, final, source, new)
-    needed = math.ceil(FOLDS * max(MAX_HELD_OUT, rows_needed(settings)) / len(new))
+    needed = math.ceil(count * max(MAX_HELD_OUT, rows_needed(settings)) / len(new))
     tested = [folds == fold for fold in np.unique(folds[counted])[:needed]]
     trials = ((learnt(~mine), new[mine & counted]) for mine in tested)
     if tested:
