@@ -14,6 +14,9 @@ ENOUGH = 30  # scores, for a mean and a spread
 # The lengths are cut into up to so many bands, each with a cut of its own from so many expected alarms.
 MOST_BANDS, ALARMS_PER_BAND = 5, 0.4
 TAIL_SHARE = 0.15  # of a band's scores, whose spread says how far past the highest a cut must lie
+# A band has few scores, and one gross one would lift its cut past every anomaly. So a score counts only up to the
+# cut of all bands together, plus this share of that cut's distance from the median.
+FURTHEST = 0.5
 TAIL_MARGIN = 1.5  # that spread is uncertain, and too short a step costs more alarms than too long a one saves
 
 
@@ -42,6 +45,9 @@ def levelled(
         bands = np.searchsorted(ends, entries)
         if np.bincount(bands, minlength=len(ends) + 1).min() >= fewest:
             standard = table.standardise(scores, lengths)
+            if not settings.confidence:
+                middle, whole = np.median(standard), _cut(np.sort(standard), settings)
+                standard = np.minimum(standard, whole + FURTHEST * (whole - middle))
             cuts = np.array([_cut(np.sort(standard[bands == band]), settings) for band in range(len(ends) + 1)])
             shifts = (cuts - cuts.mean())[np.searchsorted(ends, np.arange(len(table.offset)))]
             return replace(table, offset=table.offset + shifts * table.spread), float(cuts.mean())
