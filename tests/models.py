@@ -16,6 +16,16 @@ def cnn(dims=2):
     return nn.Sequential(*layers, pool(1), nn.Flatten(), nn.Linear(10, 4)).eval()
 
 
+def stages(dims=2):
+    conv, pool = getattr(nn, f"Conv{dims}d"), getattr(nn, f"AdaptiveAvgPool{dims}d")
+    layers = [
+        layer
+        for inputs, outputs, stride in ((3, 8, 2), (8, 16, 2), (16, 24, 2), (24, 24, 1))
+        for layer in (conv(inputs, outputs, 3, stride, 1), nn.ReLU(True))
+    ]
+    return nn.Sequential(*layers, pool(1), nn.Flatten(), nn.Linear(24, 4)).eval()
+
+
 class Lambda(nn.Module):
     """A model from named layers and a function of (self, x)."""
 

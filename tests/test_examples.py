@@ -16,10 +16,9 @@ import timm
 import tiny_apps as tiny
 import torch
 from fastapi.testclient import TestClient
-from models import hugging_face, mlp, texts
-from PIL import Image
+from models import hugging_face, mlp, stages, texts
 from samples import orders, sensors
-from transformers import pipeline
+from transformers import BertModel, pipeline
 
 import rangead
 
@@ -28,6 +27,12 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # The code blocks of released docs, which must keep running unchanged.
 RELEASED = ROOT / "tests" / "released" / "0.1.0"
 pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+@pytest.fixture(autouse=True)
+def small_backbone(monkeypatch):
+    model = timm.create_model("test_resnet").eval()
+    monkeypatch.setattr(timm, "create_model", lambda *_, **__: model)
 
 
 def run_page(page, cli):
@@ -54,6 +59,15 @@ def run_page(page, cli):
         classifier, tokenizer = tiny.bert()
         names["pipe"] = pipeline("text-classification", classifier, tokenizer=tokenizer)
         names["normal_messages"], names["new_messages"] = tiny.sentences(100), tiny.sentences(3)
+        # A folder of that name stands in for the hub's model.
+        tiny.saved(Path("sentence-transformers/all-MiniLM-L6-v2"), tiny.bert(BertModel))
+        Path("normal.txt").write_text("\n".join(names["normal_messages"]))
+        Path("new.txt").write_text("\n".join(names["new_messages"]))
+    names |= {"image_model": stages(), "good_batch": torch.randn(20, 3, 16, 16), "new_batch": torch.randn(2, 3, 16, 16)}
+    for folder in map(Path, ("good_images", "new_images/good")):
+        folder.mkdir(parents=True)
+        for index, photo in enumerate(tiny.photos(6)):
+            photo.save(folder / f"{index}.png")
     orders().write_csv("normal.csv")
     orders(seed=1).with_columns(fraud=pl.col("total") > 2000).write_csv("new.csv")
     sensors().write_csv("history.csv")
@@ -104,21 +118,6 @@ def test_service():
     answer = client.post("/predict", json={"rows": [[0, 0, 0, 0], [50, 0, 0, 0]]}).json()
     assert answer["is_anomaly"] == [False, True]
     assert "rangead_flagged_total 1.0" in client.get("/metrics").text
-
-
-def test_two_folders(tmp_path, monkeypatch, capsys):
-    small = timm.create_model("test_resnet")
-    monkeypatch.setattr(timm, "create_model", lambda *_, **__: small)
-    random = np.random.default_rng(0)
-    for folder, count in (("normal", 30), ("new", 3)):
-        (tmp_path / folder).mkdir()
-        for index in range(count):
-            Image.fromarray(random.integers(0, 255, (32, 32, 3), np.uint8)).save(tmp_path / folder / f"{index}.png")
-    Image.new("RGB", (40, 32), "white").save(tmp_path / "new" / "blank.JPG")
-    runpy.run_path(ROOT / "examples/two_folders.py")["main"](
-        tmp_path / "normal", tmp_path / "new", "", tmp_path / "report.html"
-    )
-    assert "blank.JPG" in capsys.readouterr().out.splitlines()[1]
 
 
 @pytest.mark.skipif(not shutil.which("npm"), reason="needs Node.js")

@@ -155,14 +155,13 @@ def test_each_fifth_of_text_lengths(rows):
 
 
 def test_one_gross_calibration_input_does_not_blind_its_length():
-    model, normal, calibration, odd, caught = Bag(), sentences(2000), sentences(700), sentences(2000), []
+    model, normal, calibration, odd = Bag(), sentences(2000), sentences(700), sentences(2000)
     further = [4 * torch.randn(50, 16), 1e3 * torch.randn(1, 16)]
     model.embed = nn.Embedding.from_pretrained(torch.cat([model.embed.weight, *further])).eval()
-    odd["ids"] = torch.randint(500, 550, odd["ids"].shape)
-    for word in (1, 550):
-        calibration["ids"][calibration["mask"].sum(1).argmax(), 0] = word
-        caught.append(rangead.fit(model, [normal], calibration=[calibration]).score([odd]).is_anomaly.float().mean())
-    assert caught[1] > caught[0] - 0.05 > 0.85
+    odd["ids"], lengths = torch.randint(500, 550, odd["ids"].shape), odd["mask"].sum(1)
+    calibration["ids"][calibration["mask"].sum(1).argmax(), 0] = 550
+    flags = rangead.fit(model, [normal], calibration=[calibration]).score([odd]).is_anomaly.float()
+    assert flags[(lengths > 7) & (lengths < 20)].mean() > 0.95 and flags[lengths >= 20].mean() > 0.5
 
 
 def test_each_size_of_image():

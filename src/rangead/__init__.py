@@ -8,14 +8,17 @@ from rangead.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from rangead.api import fit as fit
+    from rangead.api import fit_images as fit_images
     from rangead.api import fit_tokens as fit_tokens
     from rangead.api import load as load
     from rangead.apps.monitor import AppMonitor as AppMonitor
+    from rangead.detector.report import PositionReport as PositionReport
     from rangead.detector.report import Report as Report
     from rangead.drift import DriftAlarm as DriftAlarm
     from rangead.evaluation import Evaluation as Evaluation
     from rangead.explanations.explanation import Explanation as Explanation
     from rangead.guard import Guard as Guard
+    from rangead.images.guard import ImageGuard as ImageGuard
     from rangead.language.chat import ChatMonitor as ChatMonitor
     from rangead.language.tokens import TokenMonitor as TokenMonitor
     from rangead.onnx.monitor import OnnxMonitor as OnnxMonitor
@@ -30,7 +33,8 @@ else:
         Explanation="explanations.explanation", Guard="guard", OnnxMonitor="onnx.monitor",
         write_report="page.page", SeriesDetector="series.detector", RangeAD="tables.estimator",
         Evaluation="evaluation", Monitor="torch.monitor", TokenMonitor="language.tokens",
-        ChatMonitor="language.chat", AppMonitor="apps.monitor",
+        ChatMonitor="language.chat", AppMonitor="apps.monitor", PositionReport="detector.report",
+        fit_images="api", ImageGuard="images.guard",
     )  # fmt: skip
     _NEEDS = dict(onnx="onnx", torch="torch", apps="torch", language="torch")
     _ABSENT = tuple(folder for folder, extra in _NEEDS.items() if not find_spec(extra))

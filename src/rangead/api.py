@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, Unpack, overload
 
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
     from rangead.apps.monitor import AppMonitor
     from rangead.drift import DriftAlarm
+    from rangead.images.guard import ImageGuard
     from rangead.language.chat import ChatMonitor
     from rangead.language.tokens import TokenMonitor
     from rangead.onnx.monitor import OnnxMonitor
@@ -29,14 +30,19 @@ TOKEN_NEURONS = 4096
 _GUARDS = dict(
     torch="torch.monitor:Monitor", tokens="language.tokens:TokenMonitor", onnx="onnx.monitor:OnnxMonitor",
     app="apps.monitor:AppMonitor", chat="language.chat:ChatMonitor",
+    images="images.guard:ImageGuard", texts="apps.texts:TextMonitor",
     table="tables.estimator:RangeAD", series="series.detector:SeriesDetector", drift="drift:DriftAlarm",
 )  # fmt: skip
 
 
-class FitOptions(Options, total=False):
+class ImageOptions(Options, total=False):
     layers: Layers
     calibration: Any
     anomalies: Any
+    localize: bool
+
+
+class FitOptions(ImageOptions, total=False):
     shards: int | None
 
 
@@ -83,6 +89,8 @@ def fit(model: Any, normal_data: Any, *, call: Callable[..., Any] | None = None,
             trained on. Without it, a random share of `normal_data` is held out.
         anomalies: Inputs that are known to be bad, in any form of `normal_data`. Ten are enough to
             catch more of their kind. The false-alarm rate stays as it is.
+        localize: Check each position of an image or a signal too. That catches small defects, and
+            gives the Report a `position_score` and a `position_is_anomaly`.
         max_neurons: Watch at most this many neurons.
         max_rows: Rows to keep in memory; by default those that fit in 256 MB.
         shards: For a Ray dataset, the tasks to fit in; by default one for each core or GPU.
@@ -119,6 +127,28 @@ def fit_tokens(model: Module, normal_data: Any, tokenizer: Any = None, **options
     return _guard_class("chat").fit(model, normal_data, tokenizer=tokenizer, **options)
 
 
+def fit_images(
+    images: PathLike | Iterable[PathLike],
+    model: PathLike | None = None,
+    *,
+    size: int | None = None,
+    mean: Sequence[float] | None = None,
+    std: Sequence[float] | None = None,
+    **options: Unpack[ImageOptions],
+) -> ImageGuard:
+    """Learn what good images look like from their files, with a pretrained model.
+
+    Args:
+        images: A folder, which is searched with its subfolders, or a list of folders and files.
+        model: The name of a timm or Hugging Face model, or the path of an .onnx file.
+        size: Images are stretched to about this many pixels squared, in the shape that most of them have.
+        mean: What is taken off each colour, on a scale from 0 to 1. By default the model's own, or ImageNet's.
+        std: What each colour is then divided by.
+        options: Those of `rangead.fit`, with `localize=True` as the default.
+    """
+    return _guard_class("images").fit(images, model, size, mean, std, **options)
+
+
 @overload
 def load(path: PathLike, model: None = None) -> RangeAD | SeriesDetector | DriftAlarm: ...
 @overload
@@ -132,11 +162,12 @@ def load(path: PathLike, model: Any, *, call: Callable[..., Any] | None = None) 
 def load(path: PathLike, model: Any = None, *, call: Callable[..., Any] | None = None, tokenizer: Any = None) -> Any:
     """Open a saved monitor (with the model it was fitted on), detector or drift alarm.
 
+    A guard of images or of a file of texts opens its model itself; `model` can say where that has moved.
     A function that was given as `call`, and a `tokenizer`, are not saved, so pass them again.
     Each class has a `load` of its own too, whose result an editor knows exactly.
     """
     kind = archive.kind_of(path)
-    if (model is not None) != (kind not in ("table", "series", "drift")):
+    if kind not in ("images", "texts") and (model is not None) != (kind not in ("table", "series", "drift")):
         problem = "guards a model: call load(path, model)" if model is None else "needs no model: call load(path)"
         raise ValueError(f"{path} {problem}.")
     guard = _guard_class(kind)

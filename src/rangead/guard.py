@@ -29,7 +29,7 @@ class NotFittedError(ValueError, AttributeError):
 
 
 class Guard(Generic[Array]):
-    """The base of `Monitor`, `TokenMonitor`, `OnnxMonitor`, `RangeAD` and `SeriesDetector`."""
+    """The base of every monitor, and of `ImageGuard`, `RangeAD` and `SeriesDetector`."""
 
     _not_fitted: ClassVar[type[Exception]] = NotFittedError
     _fitted: Fitted | None = None
@@ -60,6 +60,13 @@ class Guard(Generic[Array]):
     def threshold(self) -> float:
         """A higher score is an anomaly."""
         return self.detector.threshold.cut
+
+    @property
+    def position_threshold(self) -> float:
+        """With `localize=True`, a position with a higher score is marked."""
+        if not (localizer := self.detector.localizer):
+            raise AttributeError("This guard has no maps. Fit it with localize=True.")
+        return localizer.detector.threshold.cut
 
     @property
     def layers(self) -> list[str]:

@@ -31,6 +31,11 @@ class Source(ABC, Generic[Batch]):
     @abstractmethod
     def taps(self) -> Sequence[Tap]: ...
 
+    @property
+    def patch_taps(self) -> Sequence[Tap]:
+        """Those that make up a patch, if it localizes."""
+        return ()
+
     @abstractmethod
     def batches(self, data: Any, action: str) -> Iterator[Batch]:
         """`data` in any form that this source takes. `action` labels a progress bar."""
@@ -108,6 +113,10 @@ class Source(ABC, Generic[Batch]):
     def kept(self, batch: Batch, inputs: np.ndarray) -> Batch:
         """Some inputs, to make faults from once the batch is gone."""
         return batch[inputs]
+
+    def name_of(self, batch: Batch) -> str | None:
+        """What the user calls the first input, if not by its number."""
+        return None
 
     def as_given(self, batch: Batch) -> dict[str, Any] | np.ndarray:
         """The first input, to show to a person: its cells, or its first array."""

@@ -11,7 +11,7 @@ import numpy as np
 
 from rangead.apps.app import App
 from rangead.apps.entry import captured
-from rangead.detector import Features, Layout
+from rangead.detector import Features, Layout, Patches
 from rangead.models.batch import Batch, find_array
 from rangead.support.detours import detour
 from rangead.torch.adapters import innermost
@@ -25,6 +25,7 @@ class Chunk(NamedTuple):
     length: float
     batch: Batch | None
     row: int
+    patches: Patches | None
 
 
 @dataclass
@@ -44,7 +45,12 @@ class Inputs:
         values, lengths = np.empty((len(self), layout.size), np.float32), np.empty(len(self), np.float32)
         for index, chunks in enumerate(self.chunks):
             values[index], lengths[index] = chunks[0][:2] if len(chunks) == 1 else _pooled(chunks, layout)
-        return Features(values, lengths=lengths if any(tap.pooled for tap in layout.taps) else None)
+        patches = [chunk.patches for chunks in self.chunks for chunk in chunks if chunk.patches]
+        if len(patches) > len(self):
+            raise ValueError("The app read one input in several passes, so localize=True cannot give it one map.")
+        return Features(
+            values, None, lengths if any(tap.pooled for tap in layout.taps) else None, None, patches or None
+        )
 
 
 class Recorder:
@@ -117,7 +123,7 @@ class Recorder:
         features = self.source.of_pass(forward, args, kwargs)
         lengths = np.ones(len(features)) if features.lengths is None else features.lengths
         return [
-            Chunk(values, length, batch, row)
+            Chunk(values, length, batch, row, features.patches[row] if features.patches else None)
             for row, (values, length) in enumerate(zip(features.values, lengths.tolist(), strict=True))
         ]
 

@@ -111,6 +111,8 @@ class AppSource(TorchSource):
     def explain(self, batch: Any, detector: Detector) -> list[Explanation]:
         """The map of an input with several chunks is that of the first."""
         found = explain_features(detector, self.features(batch), self.threads)
+        if self.plan.patches:
+            return found
         maps = (TorchSource.explain(self, _first_chunk(chunks), detector)[0] for chunks in batch.chunks)
         return [replace(a, heatmap=b.heatmap, tokens=b.tokens) for a, b in zip(found, maps, strict=True)]
 

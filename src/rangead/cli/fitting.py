@@ -3,7 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from rangead.cli.guards import inspect_guard, model_inputs, show
+from rangead.cli.guards import inspect_guard, show
+from rangead.cli.inputs import model_inputs, texts_in
 from rangead.files import CellReader, Spelling, TableFile, name_key, without_totals
 from rangead.fitting import Settings
 from rangead.series.fitting import fit_series
@@ -56,13 +57,38 @@ def fit_file(
 
 
 def fit_onnx_file(
-    model: Path, file: TableFile, known: TableFile | None, output: Path, settings: Settings, as_json: bool
+    model: str, file: TableFile, known: TableFile | None, output: Path, settings: Settings, as_json: bool
 ) -> None:
     from rangead.onnx.monitor import OnnxMonitor
 
     monitor = OnnxMonitor.fit(model, model_inputs(file), anomalies=known and model_inputs(known), **settings.options)
     monitor.export_onnx(output) if output.suffix.lower() == ".onnx" else monitor.save(output)
     show("onnx", monitor.source.plan, monitor.detector, settings, as_json=as_json)
+
+
+def fit_image_files(
+    file: TableFile, known: TableFile | None, output: Path, settings: Settings, as_json: bool, **about_model: Any
+) -> None:
+    from rangead.images.guard import ImageGuard
+
+    ImageGuard.fit(file.paths, anomalies=known and known.paths, **about_model, **settings.options).save(output)
+    inspect_guard(output, as_json)
+
+
+def fit_text_file(
+    model: str,
+    column: str | None,
+    file: TableFile,
+    known: TableFile | None,
+    output: Path,
+    settings: Settings,
+    as_json: bool,
+) -> None:
+    from rangead.apps.texts import TextMonitor
+
+    anomalies = known and texts_in(known, column)
+    TextMonitor.of_texts(model, texts_in(file, column), column, anomalies=anomalies, **settings.options).save(output)
+    inspect_guard(output, as_json)
 
 
 def _pair(option: str) -> tuple[str, str]:

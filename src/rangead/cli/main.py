@@ -30,7 +30,10 @@ app = typer.Typer(
 
 # Typer takes each option's default and help from these.
 GUARD = Argument(help="A guard saved by `rangead fit`.")
-DATA = Argument(help="CSV, TSV, JSON Lines, Parquet or Excel files, a pattern, a folder of Parquet, or - for a pipe.")
+DATA = Argument(
+    help="CSV, TSV, JSON Lines, Parquet, Excel or text files, a pattern, a folder of Parquet or images, or -."
+)
+MODEL = Option(None, help="The ONNX model of a guard that was fitted on arrays, or where another guard's model is now.")
 OUTPUT = Option(..., "--output", "-o", help="The file to write.")
 JSON = Option(False, "--json", help="Print the summary as JSON.")
 RATE = Option(None, help="Flag this share of normal rows, instead of the share that the guard was fitted for.")
@@ -60,7 +63,15 @@ def fit(
     kind: list[str] = Option([], help="COLUMN=KIND: number, category, date, time, identifier or text."),
     missing: list[str] = Option([], help="COLUMN=VALUE, a value that stands for missing; COLUMN= if none does."),
     time: str | None = Option(None, help="Treat the rows as a sensor series, ordered by this column."),
-    model: Path | None = Option(None, help="Guard this ONNX model; DATA is its inputs (.npy, .npz)."),
+    model: str | None = Option(
+        None,
+        help="For images, a timm or Hugging Face model or an ONNX file. For texts, a sentence embedder. "
+        "For arrays (.npy, .npz), the ONNX model that takes them.",
+    ),
+    column: str | None = Option(None, help="With a sentence embedder, the column that has the texts."),
+    size: int | None = Option(None, min=32, help="Stretch images to about this many pixels squared; 224."),
+    mean: tuple[float, float, float] | None = Option(None, help="Take this off red, green and blue, from 0 to 1."),
+    std: tuple[float, float, float] | None = Option(None, help="Then divide by this. The default is the model's own."),
     anomalies: list[Path] = Option([], help="A file of rows that are known to be bad. Ten are enough to help."),
     false_alarm_rate: float | None = Option(None, help="The share of normal rows to flag; 0.01."),
     confidence: float | None = Option(None, help="Make that rate a bound with this probability."),
@@ -68,17 +79,26 @@ def fit(
     seed: int = Option(0, help="For the hold-out and the network."),
     as_json: bool = JSON,
 ) -> None:
-    """Learn what is normal from a file of normal records."""
+    """Learn what is normal from a file of normal records, or a folder of good images."""
     from rangead.cli import fitting
     from rangead.fitting import Settings
+    from rangead.images.reading import holds_images
 
     file, known = table(data), table(anomalies) if anomalies else None
-    check_output(output, *file.paths, *(known.paths if known else ()), model)
+    check_output(output, *file.paths, *(known.paths if known else ()), Path(model) if model else None)
     settings = Settings.of(dict(method=method, false_alarm_rate=false_alarm_rate, confidence=confidence, seed=seed))
-    if (bool(target) + bool(time) + bool(model)) > 1 or (model and (ignore or keep or kind or missing)):
-        raise typer.BadParameter("--target, --time and --model exclude each other; --model takes no columns.")
-    if model:
+    are_images = any(map(holds_images, file.paths))
+    is_onnx = not are_images and (model or "").lower().endswith(".onnx")
+    if (target and time) or ((model or are_images) and (target or time or ignore or keep or kind or missing)):
+        raise typer.BadParameter("--target, --time and --model exclude each other; --model and images take no columns.")
+    if ((size or mean or std) and not are_images) or (column and (are_images or is_onnx or not model)):
+        raise typer.BadParameter("--size, --mean and --std are for images, and --column is for a sentence embedder.")
+    if are_images:
+        fitting.fit_image_files(file, known, output, settings, as_json, model=model, size=size, mean=mean, std=std)
+    elif model and (is_onnx or file.paths[0].suffix.lower() in (".npy", ".npz")):
         fitting.fit_onnx_file(model, file, known, output, settings, as_json)
+    elif model:
+        fitting.fit_text_file(model, column, file, known, output, settings, as_json)
     else:
         fitting.fit_file(file, known, output, target, time, (ignore, keep, kind, missing), settings, as_json)
 
@@ -92,13 +112,15 @@ def score(
     output: Path | None = Option(
         None, "--output", "-o", help="A .csv, .tsv, .parquet, .xlsx or .jsonl file; else CSV is printed."
     ),
+    masks: Path | None = Option(None, help="A folder for a mask and an overlay of each flagged image."),
+    model: str | None = MODEL,
     false_alarm_rate: float | None = RATE,
     time_ordered: bool = TIME_ORDERED,
     fail_on_anomaly: bool = Option(False, "--fail-on-anomaly", help="Exit with 3 on a flag or drift."),
     ray: bool = Option(False, "--ray", help="Score Parquet files on Ray, into a new folder."),
     as_json: bool = JSON,
 ) -> None:
-    """Add score, p_value, is_anomaly and reasons to each row."""
+    """Add score, p_value, is_anomaly and reasons to each row, text or image."""
     from rangead.cli.scoring import Run
 
     if output is None and (as_json or ray):
@@ -106,9 +128,10 @@ def score(
     if ray and time_ordered:
         raise typer.BadParameter("--ray scores rows in no fixed order, so it cannot test drift.")
     file = table(data)
-    check_output(output, *file.paths, guard)
-    run = Run(guard, file, false_alarm_rate, time_ordered, ray)
-    run.score(output)
+    check_output(output, *file.paths, guard, Path(model) if model else None)
+    check_output(masks, *file.paths, is_folder=True)
+    run = Run(guard, model, file, false_alarm_rate, time_ordered, ray)
+    run.score(output, masks)
     run.show(as_json)
     if run.found and fail_on_anomaly:
         raise typer.Exit(FOUND)
@@ -121,8 +144,9 @@ def report(
     guard: Path = GUARD,
     data: list[Path] = DATA,
     output: Path = OUTPUT,
-    labels: str | None = Option(None, help="A column that marks known anomalies; adds ROC curves."),
-    normal_label: str | None = Option(None, help="Its value for normal rows; 0, false, no or normal."),
+    labels: str | None = Option(None, help='A column that marks known anomalies, or "folder"; adds ROC curves.'),
+    normal_label: str | None = Option(None, help="Its value for normal rows; 0, false, no, normal, good or ok."),
+    model: str | None = MODEL,
     false_alarm_rate: float | None = RATE,
     time_ordered: bool = TIME_ORDERED,
     as_json: bool = JSON,
@@ -132,7 +156,7 @@ def report(
 
     file = table(data)
     check_output(output, *file.paths, guard)
-    run = Run(guard, file, false_alarm_rate, time_ordered)
+    run = Run(guard, model, file, false_alarm_rate, time_ordered)
     run.report(output, labels, normal_label)
     run.show(as_json)
 
@@ -144,7 +168,7 @@ def evaluate(
     guard: Path = GUARD,
     data: list[Path] = DATA,
     anomalies: list[Path] = Option([], help="A file of rows that are known to be bad."),
-    model: Path | None = Option(None, help="The ONNX model of the guard; DATA is its inputs (.npy, .npz)."),
+    model: str | None = MODEL,
     false_alarm_rate: float | None = RATE,
     as_json: bool = JSON,
 ) -> None:
@@ -163,15 +187,11 @@ def inspect(guard: Path = GUARD, as_json: bool = JSON) -> None:
 
 
 @app.command()
-def export(
-    guard: Path = GUARD,
-    output: Path = OUTPUT,
-    model: Path | None = Option(None, help="The ONNX model, for a guard that was fitted on one."),
-) -> None:
+def export(guard: Path = GUARD, output: Path = OUTPUT, model: str | None = MODEL) -> None:
     """Write a guard as one ONNX graph that needs nothing of rangead to run."""
     from rangead.cli import guards
 
-    check_output(output, guard, model)
+    check_output(output, guard, Path(model) if model else None)
     guards.export_guard(guard, model, output)
 
 

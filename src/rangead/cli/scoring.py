@@ -4,24 +4,29 @@ import json
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import polars as pl
 
-from rangead.cli.guards import open_for_rows
+from rangead.cli.inputs import data_for, open_guard, scored
 from rangead.drift import DriftAlarm
 from rangead.files import CellReader, TableFile, select
 from rangead.files.writing import write_table
-from rangead.tables.source import Rows
 
-NORMAL_LABELS = ("0", "false", "normal")
+NORMAL_LABELS = ("0", "false", "normal", "good", "ok")
 
 
 class Run:
     """A saved guard at work on a file, and its tally."""
 
-    def __init__(self, path: Path, file: TableFile, rate: float | None, time_ordered: bool, ray: bool = False) -> None:
-        self.guard, self.file = open_for_rows(path), file
+    def __init__(
+        self, path: Path, model: str | None, file: TableFile, rate: float | None, time_ordered: bool, ray: bool = False
+    ) -> None:
+        self.guard, self.file = open_guard(path, model), file
+        self.noun = dict(images="images", texts="texts", onnx="inputs").get(self.guard.source.kind, "rows")
+        if ray and self.noun != "rows":
+            raise ValueError("--ray is for a guard of a table.")
         if rate is not None:
             self.guard.calibrate(false_alarm_rate=rate)
         if self.guard.source.window and (time_ordered or ray):
@@ -35,25 +40,28 @@ class Run:
     def found(self) -> bool:
         return bool(self.anomalies or (self.drift and self.drift.drifted))
 
-    def score(self, output: Path | None) -> None:
+    def score(self, output: Path | None, masks: Path | None) -> None:
         if self.ray and output:
             from rangead.integrations.ray import score_parquet
 
             self.rows, self.anomalies = score_parquet(self.guard, self.file, output)
         else:
-            write_table(self._scored(), output, self.file)
+            write_table(self._scored(masks), output, self.file)
 
     def report(self, output: Path, labels: str | None, normal: str | None) -> None:
         from rangead.page import cases, page
 
         known: list[np.ndarray] = []
 
-        def note_labels(rows: Rows) -> None:
-            if labels:
-                known.append(_is_anomaly(select(rows.cells, [labels])[labels], normal, self.file.cells))
+        def note_labels(batch: Any) -> None:
+            if labels and isinstance(cells := getattr(batch, "cells", batch), pl.DataFrame):
+                known.append(_is_anomaly(select(cells, [labels])[labels], normal, self.file.cells))
 
-        findings = cases.find(self.guard, self.file, self.drift, peek=note_labels)
-        odd = np.concatenate(known) if labels else None
+        tokenizer = getattr(getattr(self.guard, "model", None), "tokenizer", None)
+        findings = cases.find(
+            self.guard, data_for(self.guard, self.file, note_labels), self.drift, tokenizer, note_labels
+        )
+        odd = np.concatenate([np.empty(0, bool), *known]) if labels else None
         if odd is not None and len(np.unique(odd)) < 2:
             raise ValueError(
                 f"Column {labels!r} needs both normal rows and anomalies. Name its normal value with --normal-label."
@@ -70,11 +78,12 @@ class Run:
             print(json.dumps(facts | ({"drift": drift and vars(drift)} if self.drift else {})))
             return
         share = self.anomalies / max(self.rows, 1)
-        summary = f"Flagged {self.anomalies:,} of {self.rows:,} rows ({share:.1%}; {rate:.1%} of normal rows would be)."
+        counts = f"{self.anomalies:,} of {self.rows:,} {self.noun}"
+        summary = f"Flagged {counts} ({share:.1%}; {rate:.1%} of normal {self.noun} would be)."
         print(*filter(None, [summary, self.file.passed_over_text(), self.drift]), sep="\n", file=sys.stderr)
 
-    def _scored(self) -> Iterator[pl.DataFrame]:
-        for frame, report in self.guard.scored(self.file):
+    def _scored(self, masks: Path | None) -> Iterator[pl.DataFrame]:
+        for frame, report in scored(self.guard, self.file, masks):
             self.rows += len(report)
             self.anomalies += int(report.is_anomaly.sum())
             if self.drift:

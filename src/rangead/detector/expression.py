@@ -10,8 +10,10 @@ from typing import Any
 import numpy as np
 
 from rangead.detector.detector import Detector
+from rangead.detector.features import Patches
 from rangead.detector.fusion import Fusion
-from rangead.detector.report import Report
+from rangead.detector.grids import Grids
+from rangead.detector.report import PositionReport, Report
 from rangead.detector.views import View
 from rangead.kernels.rule import distance, excess, inside, level, p_value, ramp, root
 
@@ -88,19 +90,30 @@ class Expression:
         self.reference = convert(detector.threshold.reference)
         self.references = len(detector.threshold.reference)
         self.cut, self.ceiling = detector.threshold.cut, float(detector.ceiling)
+        self.localizer = detector.localizer
+        self.of_patches = detector.localizer and Expression(detector.localizer.detector, convert)
 
-    def penalties(self, xp: Any, features: Any) -> Any:
+    def penalties(self, xp: Any, features: Any, *last: Any) -> Any:
         ranges = xp.mean(distance(xp, features, self.low, self.high, self.down, self.up), axis=1)
-        return xp.stack([ranges, *(view.penalty(xp, features) for view in self.views)], axis=1)
+        return xp.stack([ranges, *(view.penalty(xp, features) for view in self.views), *last], axis=1)
 
-    def report(self, xp: Any, features: Any, lengths: Any = None) -> Report[Any]:
+    def localized(self, grids: Grids, features: Any, lengths: Any, patches: Patches) -> PositionReport[Any]:
+        assert self.localizer and self.of_patches
+        xp, inner = grids.xp, self.of_patches
+        scores = inner.report(xp, xp.reshape(patches.values, [-1, inner.neurons])).score
+        maps, penalty = self.localizer.conclude(grids, patches, scores)
+        pooled = self.report(xp, features, lengths, penalty)
+        verdict = pooled.score, pooled.p_value, pooled.is_anomaly
+        return PositionReport(*verdict, pooled.count, pooled.fraction, pooled.layer_fraction, maps, maps > inner.cut)
+
+    def report(self, xp: Any, features: Any, lengths: Any = None, *last: Any) -> Report[Any]:
         outside = xp.asarray(~inside(features, self.low, self.high), dtype=xp.float32)
         by_layer = xp.stack([xp.sum(outside[:, a:b], axis=1) for a, b in self.edges], axis=1)
         count = xp.sum(by_layer, axis=1)
         sound = abs(xp.sum(features, axis=1)) < float("inf")
         score = count
         if self.fusion:
-            score = self.fusion.score(xp, self.penalties(xp, features), lengths)
+            score = self.fusion.score(xp, self.penalties(xp, features, *last), lengths)
             sound = sound & (score < self.ceiling)
         score = xp.where(sound, score, self.ceiling)
         below = xp.asarray(xp.searchsorted(self.reference, score), dtype=xp.float32)

@@ -71,8 +71,9 @@ class Packed:
         convert: Callable[[np.ndarray], Array],
         lengths: Any = None,
         kept: int = 0,
+        last: np.ndarray | None = None,
     ) -> Report[Array]:
-        """The verdict on each row, on its own."""
+        """The verdict on each row, on its own. `last` is a penalty of each that was worked out elsewhere."""
         rows, size = values.shape
         if size != self.size:
             raise ValueError(f"Expected {self.size} features, got {size}.")
@@ -81,11 +82,12 @@ class Packed:
         if self.by_length:
             lengths = np.ascontiguousarray(np.broadcast_to(lengths, rows), np.float32)
             at = address_of(lengths)
-        run(judge, judge_parallel, work, threads, values, self.arrays, buffer.buffer_info()[0], at, kept)
+        addresses = buffer.buffer_info()[0], at, kept, 0 if last is None else address_of(last)
+        run(judge, judge_parallel, work, threads, values, self.arrays, *addresses)
         return Report.packed(buffer, rows, self.layers, convert)
 
-    def penalties(self, values: np.ndarray, threads: Callable[[], int]) -> np.ndarray:
+    def penalties(self, values: np.ndarray, threads: Callable[[], int], last: np.ndarray | None = None) -> np.ndarray:
         """`[row, the raw ranges and then each view]`. Without a fusion, the one column is the count."""
-        kept = np.empty((len(values), self.terms), np.float32)
-        report = self.judge(values, threads, np.asarray, 0, kept.ctypes.data)
+        kept = np.zeros((len(values), self.terms), np.float32)
+        report = self.judge(values, threads, np.asarray, 0, kept.ctypes.data, last)
         return kept if self.terms else report.score[:, None]

@@ -43,6 +43,12 @@ class Report(Generic[Array]):
         cls: Any = type(self)
         return cls(*map(convert, self.__getstate__().values()))
 
+    def read_as(self, convert: Callable[[np.ndarray], Other]) -> "Report[Other]":
+        """As `map` on a NumPy report. One that is still packed converts only the fields that get read."""
+        if packed := vars(self).get("_packed"):
+            return Report.packed(packed[0], packed[1], packed[2], convert)
+        return self.numpy().map(convert)
+
     def numpy(self) -> "Report[np.ndarray]":
         """The same report as NumPy arrays. For tensors on a GPU this waits for the device."""
         return self.map(lambda field: np.asarray(field.cpu() if hasattr(field, "cpu") else field))
@@ -61,10 +67,14 @@ class Report(Generic[Array]):
 
     @staticmethod
     def join(reports: "Sequence[Report[Any]]", layers: int) -> "Report[np.ndarray]":
-        """One NumPy report from those of several batches, without the fields that a subclass adds."""
+        """One NumPy report from those of several batches, without the scores of single tokens."""
         blank = Report.packed(report_buffer(0, layers), 0, layers, np.asarray)
         parts = [vars(report.numpy()).values() for report in (*reports, blank)]
-        return Report(*(np.concatenate(field) for field in zip(*parts, strict=False)))
+        joined = [np.concatenate(field) for field in zip(*parts, strict=False)]
+        if maps := [report.numpy() for report in reports if isinstance(report, PositionReport)]:
+            scores, marks = [each.position_score for each in maps], [each.position_is_anomaly for each in maps]
+            return PositionReport(*joined, stacked(scores, np.nan), stacked(marks, False))  # type: ignore[call-arg]
+        return Report(*joined)
 
     def __getstate__(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self)}
@@ -98,3 +108,32 @@ class TokenReport(Report[Array]):
 
         def map(self, convert: Callable[[Array], Other]) -> "TokenReport[Other]": ...
         def numpy(self) -> "TokenReport[np.ndarray]": ...
+
+
+@dataclass(eq=False)
+class PositionReport(Report[Array]):
+    """A Report with a map of each input, as `[input, height, width]` or `[input, step]`.
+
+    Attributes:
+        position_score: Higher is more anomalous. Where inputs differ in size, it is NaN past the end of each.
+        position_is_anomaly: Whether that score is above a threshold which a normal input passes anywhere at the
+            false-alarm rate.
+    """
+
+    position_score: Array
+    position_is_anomaly: Array
+
+    if TYPE_CHECKING:
+
+        def map(self, convert: Callable[[Array], Other]) -> "PositionReport[Other]": ...
+        def numpy(self) -> "PositionReport[np.ndarray]": ...
+
+
+def stacked(maps: Sequence[np.ndarray], filler: float) -> np.ndarray:
+    """Batches of maps as one, which is as large as the largest."""
+    size = np.max([batch.shape[1:] for batch in maps], axis=0)
+    whole, start = np.full((sum(map(len, maps)), *size), filler, maps[0].dtype), 0
+    for batch in maps:
+        whole[start : start + len(batch), *map(slice, batch.shape[1:])] = batch
+        start += len(batch)
+    return whole

@@ -28,7 +28,7 @@ class View:
     high: np.ndarray
     squared: bool
     # What it was learnt from, which says how more rows extend it. No score depends on this.
-    kind: Literal["groups", "tails", "favourites", "counts", "fixed"] = "groups"
+    kind: Literal["groups", "patches", "tails", "favourites", "counts", "fixed"] = "groups"
     # Unless empty, this is taken off before the runs are scaled, so that directions are seen from there.
     origin: np.ndarray = field(default_factory=lambda: np.empty(0, np.float32))
 

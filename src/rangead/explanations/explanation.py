@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rangead.detector import Detector, Features, TokenReport
+from rangead.detector import Detector, Features, PositionReport, TokenReport
 from rangead.kernels.rule import distance, inside
 
 TOP_NEURONS = 10
@@ -42,7 +42,9 @@ class Explanation:
     layers: Each layer's share of neurons outside their range, the highest first.
     neurons: The neurons furthest outside.
     columns: For a row of a table, the columns that drove the score, the strongest first.
-    heatmap: For an image, a volume or a signal, a weight for each position of the input.
+    heatmap: For an image, a volume or a signal, a weight for each position of the input. With
+        `localize=True` it is the `position_score`.
+    marked: With `localize=True`, the `position_is_anomaly`.
     tokens: For a sequence, a weight for each token; padding has 0.
     """
 
@@ -54,6 +56,7 @@ class Explanation:
     columns: list[Reason] = field(default_factory=list)
     heatmap: np.ndarray | None = None
     tokens: np.ndarray | None = None
+    marked: np.ndarray | None = None
 
     @property
     def outside(self) -> str:
@@ -80,6 +83,12 @@ def explain_features(detector: Detector, features: Features, threads: Callable[[
     furthest = _neuron_finder(detector)
     for index, rows in enumerate(features.by_input(features.values)):
         highest = 0
+        if isinstance(report, PositionReport) and features.patches:
+            whole = (index, *map(slice, features.patches[index].size))
+            explanations[index].heatmap, explanations[index].marked = (
+                report.position_score[whole],
+                report.position_is_anomaly[whole],
+            )
         if isinstance(report, TokenReport):
             scores = report.token_score[index]
             real = scores[~np.isnan(scores)]

@@ -9,7 +9,7 @@ import numpy as np
 
 from rangead.detector import Detector, Features, Report, Threshold
 from rangead.explanations import USUAL_ROWS, with_more
-from rangead.fitting.calibration import MOST_KEPT, calibrated, fused_scores, with_rate
+from rangead.fitting.calibration import MOST_KEPT, calibrated, fused_scores, with_map_threshold, with_rate
 from rangead.fitting.held import Held, measure
 from rangead.fitting.loop import Fitted, numbered
 from rangead.fitting.sample import Sample
@@ -59,32 +59,47 @@ def with_inputs(detector: Detector, source: Source[Any], parts: Iterable[Feature
 
     unusual = _are_unusual(detector.judge(new, source.threads))
 
+    def widened(earlier: Detector, values: np.ndarray, owners: np.ndarray, inputs: np.ndarray) -> Detector:
+        picks = random.permutation(np.flatnonzero(inputs[owners]))[:MAX_VIEW_ROWS]
+        values, tail, borders = values[picks], settings.tail / weight, earlier.borders
+        if tail < 1:  # otherwise all of them fit into the tails
+            quantiles = np.quantile(values, [tail, 1 - tail], axis=0)
+            borders = counting_detector(earlier.taps, rows, quantiles, settings.widening, source.rounding).borders
+        return extended(earlier, values, unusual[owners[picks]], weight, borders, random)
+
     def learnt(inputs: np.ndarray) -> Detector:
         if not inputs.any():
             return detector
-        picks = random.permutation(np.flatnonzero(inputs[new.owners]))[:MAX_VIEW_ROWS]
-        values, tail = new.values[picks], settings.tail / weight
-        borders = detector.borders
-        if tail < 1:  # otherwise all of them fit into the tails
-            quantiles = np.quantile(values, [tail, 1 - tail], axis=0)
-            borders = counting_detector(detector.taps, rows, quantiles, settings.widening, source.rounding).borders
-        return extended(detector, values, unusual[new.owners[picks]], weight, borders, random)
+        localizer = detector.localizer
+        localizer = localizer and replace(localizer, detector=widened(localizer.detector, *new.patch_rows(), inputs))
+        return replace(widened(detector, new.values, new.owners, inputs), localizer=localizer)
+
+    def trials() -> Iterator[tuple[Detector, Features]]:
+        for mine in tested:
+            trial, part = learnt(~mine), new[mine & counted]
+            peaks.extend(measure(trial, source, [part]).peaks if trial.localizer else ())
+            yield trial, part
 
     final = replace(learnt(np.ones(len(new), bool)), rows=detector.rows + rows)
     # As at fit, the threshold rests only on scores from a guard that had not seen the input.
     # Neighbouring steps share a fold.
-    count = int(
-        np.clip(FOLDS_TIMES_ROWS // len(new.values), FEWEST_FOLDS, FEWEST_FOLDS if source.window else MOST_FOLDS)
-    )
+    row_count = len(new.values) + sum(len(single.values[0]) for single in new.patches or ())
+    count = int(np.clip(FOLDS_TIMES_ROWS // row_count, FEWEST_FOLDS, FEWEST_FOLDS if source.window else MOST_FOLDS))
     folds = np.arange(len(new)) * count // len(new) if source.window else random.permutation(len(new)) % count
     counted = ~_are_usual_alarms(detector, final, source, new)
     needed = math.ceil(count * max(MAX_HELD_OUT, rows_needed(settings)) / len(new))
     tested = [folds == fold for fold in np.unique(folds[counted])[:needed]]
-    trials = ((learnt(~mine), new[mine & counted]) for mine in tested)
+    peaks: list[float] = []
     if tested:
         share = 1 / (1 + detector.rows / (rows * counted.mean()))
         relearns = detector.threshold.held is not None and settings.by_rate
-        final = (_with_new_fusion if relearns else _with_merged_scores)(final, source, trials, share, settings, random)
+        final = (_with_new_fusion if relearns else _with_merged_scores)(
+            final, source, trials(), share, settings, random
+        )
+        if final.localizer:
+            inner = final.localizer.detector
+            inner = replace(inner, threshold=_merged(inner.threshold, [np.array(peaks)], share, random))
+            final = with_map_threshold(final, (with_rate(inner, settings) if settings.by_rate else inner).threshold)
     if (flagged := int(final.judge(new, source.threads).is_anomaly.sum())) > max(NOTABLE, 2 * settings.rate) * len(new):
         note(
             f"{flagged:,} of {len(new):,} new inputs are still flagged, since too few others are like them. "
@@ -100,7 +115,8 @@ def _sampled(parts: Iterable[Features], settings: Settings) -> tuple[Features, i
         sound = part.sound
         part, unchecked = part[sound], unchecked + int((~sound).sum())
         if len(part):
-            most = min(settings.max_rows or MAX_VIEW_ROWS, SAMPLE_BYTES // part.values[0].nbytes)
+            of_patches = part.patches[0].values.nbytes if part.patches else 0
+            most = min(settings.max_rows or MAX_VIEW_ROWS, SAMPLE_BYTES // (part.values[0].nbytes + of_patches))
             sample.size = sample.size or max(FEWEST_INPUTS, most * len(part) // len(part.values))
             sample.add(part, numbers[sound])
             rows += len(part.values)
@@ -151,7 +167,7 @@ def _with_new_fusion(
     """A view in which the new inputs stand out comes to count for less, and the others keep their edge."""
     assert detector.threshold.held is not None and detector.fusion
     added = Held.join([measure(trial, source, [part]) for trial, part in trials]).table()
-    adapting = [True, *(view.kind != "fixed" for view in detector.views)]
+    adapting = [True, *(view.kind != "fixed" for view in detector.views), *[True] * bool(detector.localizer)]
     # They count as outright alarms, so the stated rate allows for them.
     added[fused_scores(detector.fusion, added[:, :-1] * adapting, added[:, -1]) > GROSS * detector.threshold.cut] = (
         np.inf
@@ -176,19 +192,19 @@ def _with_merged_scores(
         [trial.judge(part, source.threads).score, trial.packed.judge(part.values, source.threads, np.asarray, 0).score]
         for trial, part in trials
     ]
-
-    def merged(threshold: Threshold, parts: Iterable[np.ndarray]) -> Threshold:
-        scores = np.sort(np.concatenate(list(parts)))
-        scores += np.float32(threshold.tie) * np.maximum(1, np.abs(scores))
-        return Threshold(np.sort(_mixed(threshold.reference, scores, share, random)), threshold.cut, threshold.tie)
-
     (by_input, by_row), position = zip(*found, strict=True), detector.position_threshold
     detector = replace(
         detector,
-        threshold=merged(detector.threshold, by_input),
-        position_threshold=position and merged(position, by_row),
+        threshold=_merged(detector.threshold, by_input, share, random),
+        position_threshold=position and _merged(position, by_row, share, random),
     )
     return with_rate(detector, settings) if settings.by_rate else detector
+
+
+def _merged(threshold: Threshold, parts: Iterable[np.ndarray], share: float, random: np.random.Generator) -> Threshold:
+    scores = np.sort(np.concatenate(list(parts), dtype=np.float32))
+    scores += np.float32(threshold.tie) * np.maximum(1, np.abs(scores))
+    return Threshold(np.sort(_mixed(threshold.reference, scores, share, random)), threshold.cut, threshold.tie)
 
 
 def _mixed(earlier: np.ndarray, new: np.ndarray, share: float, random: np.random.Generator) -> np.ndarray:

@@ -1,11 +1,12 @@
 """From sampled features to a Detector that has no threshold yet."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from rangead.detector import Detector, Features, Layout
+from rangead.detector import Detector, Features, Layout, Localizer, Tap
 from rangead.fitting.held import Held, measure
 from rangead.fitting.settings import Settings
 from rangead.fitting.state import FitState
@@ -17,26 +18,34 @@ MOST_KNOWN = 2048  # rows of known anomalies; more would not move their one dire
 
 
 def build(
-    source: Source[Any], state: FitState, known: np.ndarray, settings: Settings, inputs_vary: bool = False
+    source: Source[Any], states: Sequence[FitState], known: np.ndarray, settings: Settings, inputs_vary: bool = False
 ) -> Detector:
-    rows, taps = state.shuffled(), tuple(tap.plain() for tap in source.taps)
+    """From the state of the inputs' rows and, if it localizes, that of their patches."""
+
+    def counting(taps: Sequence[Tap], state: FitState) -> Detector:
+        plain, quantiles = tuple(tap.plain() for tap in taps), state.quantiles(settings.tail)
+        return counting_detector(plain, state.seen, quantiles, settings.widening, source.rounding)
+
+    rows, random, localizer = states[0].shuffled(), np.random.default_rng(settings.seed), None
     if inputs_vary and len(rows) > 1 and (rows.min(axis=0) == rows.max(axis=0)).all():
         raise ValueError(
             "Every watched neuron is constant although the inputs differ, so all scores would "
             "be equal. Check the model's weights, or choose other layers."
         )
-    quantiles = state.quantiles(settings.tail)
-    counting = counting_detector(taps, state.seen, quantiles, settings.widening, source.rounding)
-    return settings.method.weigh(counting, rows, known, np.random.default_rng(settings.seed))
+    for state in states[1:]:
+        patches = state.shuffled()
+        localizer = Localizer(settings.method.weigh_patches(counting(source.patch_taps, state), patches, random))
+    return settings.method.weigh(replace(counting(source.taps, states[0]), localizer=localizer), rows, known, random)
 
 
 def take_turn(
-    source: Source[Any], rows: np.ndarray, known: np.ndarray, held: Iterable[Features], settings: Settings
+    source: Source[Any], rows: Sequence[np.ndarray], known: np.ndarray, held: Iterable[Features], settings: Settings
 ) -> Held:
-    """What a guard that learnt from these `rows` alone makes of the `held` inputs."""
-    state = FitState(rows.shape[1], len(rows), settings.seed)
-    state.add(rows, np.arange(len(rows)))
-    return measure(build(source, state, known, settings), source, held)
+    """What a guard makes of the `held` inputs, if it learnt from these `rows` alone, and from any patches."""
+    states = [FitState(part.shape[1], len(part), settings.seed) for part in rows]
+    for state, part in zip(states, rows, strict=True):
+        state.add(part, np.arange(len(part)))
+    return measure(build(source, states, known, settings), source, held)
 
 
 def known_rows(source: Source[Any], anomalies: Any, settings: Settings) -> np.ndarray:

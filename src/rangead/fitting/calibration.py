@@ -74,7 +74,16 @@ def calibrated(
         threshold = replace(threshold, direct=scores[: -held.of_turns])
     if source.window and by_rate:
         threshold = _stretched(threshold, stretch_for(source.window, len(threshold.reference)))
+    if detector.localizer and held.peaks:
+        peaks, of_patch = np.array(held.peaks), detector.localizer.detector.layout.neurons
+        detector = with_map_threshold(detector, choose_threshold(peaks, settings, TIE, of_patch, held.outright))
     return replace(detector, fusion=fusion, threshold=threshold, position_threshold=position, lengths=lengths)
+
+
+def with_map_threshold(detector: Detector, threshold: Threshold) -> Detector:
+    assert detector.localizer
+    inner = replace(detector.localizer.detector, threshold=threshold)
+    return replace(detector, localizer=replace(detector.localizer, detector=inner))
 
 
 def with_rate(detector: Detector, settings: Settings) -> Detector:
@@ -90,6 +99,8 @@ def with_rate(detector: Detector, settings: Settings) -> Detector:
         )
 
     position = detector.position_threshold
+    if detector.localizer:
+        detector = with_map_threshold(detector, with_rate(detector.localizer.detector, settings).threshold)
     return replace(detector, threshold=moved(detector.threshold), position_threshold=position and moved(position))
 
 

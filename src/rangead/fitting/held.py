@@ -1,7 +1,8 @@
 """All that a threshold needs to know of held-out inputs."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import chain, compress
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ class Held:
     lengths: np.ndarray
     outright: int  # the inputs that are flagged without a score
     of_turns: int = 0  # so many of the last inputs were scored by the guards of further turns
+    peaks: list[float] = field(default_factory=list)  # the highest score in each one's map, if there are maps
 
     @staticmethod
     def of(table: np.ndarray) -> "Held":
@@ -32,16 +34,21 @@ class Held:
     def join(parts: Sequence["Held"], turns: Sequence["Held"] = ()) -> "Held":
         """A turn in which a table came out with other views than in the first is left out."""
         turns = [turn for turn in turns if turn.penalties.shape[1] == parts[0].penalties.shape[1]]
-        penalties, rows, lengths, outright, _ = zip(*(vars(part).values() for part in (*parts, *turns)), strict=True)
+        penalties, rows, lengths, outright, _, peaks = zip(
+            *(vars(part).values() for part in (*parts, *turns)), strict=True
+        )
         of_turns = sum(len(turn.rows) for turn in turns)
-        return Held(np.vstack(penalties), np.concatenate(rows), np.concatenate(lengths), sum(outright), of_turns)
+        arrays = np.vstack(penalties), np.concatenate(rows), np.concatenate(lengths)
+        return Held(*arrays, sum(outright), of_turns, list(chain.from_iterable(peaks)))
 
 
 def measure(detector: Detector, source: Source[Any], features: Iterable[Features]) -> Held:
-    parts = [Held(np.empty((0, 1 + len(detector.views)), np.float32), np.empty(0, int), np.empty(0), 0)]
+    parts = [Held(np.empty((0, max(detector.packed.terms, 1)), np.float32), np.empty(0, int), np.empty(0), 0)]
     for part in features:
-        penalties, owners = detector.packed.penalties(part.values, source.threads), part.owners
+        maps, last = detector.localizer.judge(part, source.threads) if detector.localizer else ([], None)
+        penalties, owners = detector.packed.penalties(part.values, source.threads, last), part.owners
         sound = part.sound & (part.means(np.isfinite(penalties).all(axis=1)) == 1)
         rows = np.bincount(owners, minlength=len(part))
         parts.append(Held(penalties[sound[owners]], rows[sound], part.known_lengths[sound], int((~sound).sum())))
+        parts[-1].peaks = [float(found.max()) for found in compress(maps, sound)]
     return Held.join(parts)

@@ -29,7 +29,9 @@ class Fitted:
     def __post_init__(self) -> None:
         edges = self.source.column_edges
         explainable = edges is None or (self.usual and np.array_equal(edges, self.usual.edges))
-        if tuple(tap.plain() for tap in self.source.taps) != self.detector.taps or not explainable:
+        localizer = self.detector.localizer
+        taps = [tuple(tap.plain() for tap in part) for part in (self.source.taps, self.source.patch_taps)]
+        if taps != [self.detector.taps, localizer.detector.taps if localizer else ()] or not explainable:
             raise ValueError("The guard's layers and its ranges do not belong together.")
 
 
@@ -68,7 +70,7 @@ def fit_source(
 
     seen = cluster.gather(data, observe, merge, shards, source.gpus)
     rest = seen.finish(source)
-    detector = build(source, seen.state, known, settings, inputs_vary)
+    detector = build(source, seen.states, known, settings, inputs_vary)
     if calibration is not None:
         rest = map(source.features, source.parts(calibration, "Calibrating"))
     held = Held.join([measure(detector, source, rest)], [*turns, *seen.turns(source, known)])

@@ -51,6 +51,7 @@ class Settings:
     max_neurons: int | None = None
     max_rows: int | None = None
     seed: int = 0
+    localize: bool = False  # only a model's fit has this option
 
     def __post_init__(self) -> None:
         check_choice("method", self.method_name, MethodName)
@@ -87,12 +88,15 @@ class Settings:
         given = {name: value for name, value in options.items() if value is not None}
         if "confidence" in given:
             given.setdefault("false_alarm_rate", self.false_alarm_rate)
-        cleared: dict[str, Any] = dict.fromkeys(ThresholdOptions.__annotations__)
-        return replace(self, **cleared | given) if given else self
+        return replace(self.without_threshold(), **given) if given else self
+
+    def without_threshold(self) -> "Settings":
+        return replace(self, false_alarm_rate=None, confidence=None, neuron_fraction=None, contamination=None)
 
     @property
     def options(self) -> dict[str, Any]:
         options = asdict(self)
+        del options["localize"]
         return {"method": options.pop("method_name")} | options
 
     @property

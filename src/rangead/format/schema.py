@@ -46,17 +46,19 @@ RECORDS: dict[str, dict[str, Any]] = {
         method={"auto", "paper"}, quantile=NUMBER, borders={"quantile", "iqr", "extrema"},
         factor=NUMBER, false_alarm_rate=NUMBER, confidence=NUMBER, neuron_fraction=NUMBER,
         contamination=NUMBER, max_neurons=WHOLE, max_rows=WHOLE, seed=int,
+        localize=bool,
     ),
     "detector": dict(
         taps=["tap"], rows=int, borders=MATRIX, scale=MATRIX, views=["view"], fusion=Maybe("fusion"),
         ceiling=float, threshold="threshold", position_threshold=Maybe("threshold"),
-        lengths=Maybe("lengths"),
+        lengths=Maybe("lengths"), localizer=Maybe("localizer"),
     ),
+    "localizer": dict(detector="detector", blur=float, power=float),
     "tap": _TAP,
     "view": dict(
         runs=Array("i8", 2), length_floor=float, ramps=RAMPS, centre=VECTOR, matrix=MATRIX,
         bias=VECTOR, low=MATRIX, high=MATRIX, squared=bool,
-        kind={"groups", "tails", "favourites", "counts", "fixed"}, origin=VECTOR,
+        kind={"groups", "patches", "tails", "favourites", "counts", "fixed"}, origin=VECTOR,
     ),
     "fusion": dict(
         weights=VECTOR, units=VECTOR, edges=VECTOR, gains=MATRIX, offsets=MATRIX, ramps=RAMPS, power=float,
@@ -69,10 +71,18 @@ RECORDS: dict[str, dict[str, Any]] = {
     # Models.
     "plan": dict(
         taps=["model tap"], skipped=["skipped"], weights=str, precision=TEXT, arguments=Maybe([str]),
-        rank=WHOLE, adapted=Maybe(["adapted"]),
+        rank=WHOLE, adapted=Maybe(["adapted"]), patches=Maybe("patch plan"),
     ),
+    "patch plan": dict(taps=["patch tap"], axes=[int]),
+    "patch tap": dict(tap="model tap", blur=float, stride=int, extra=int),
     "app": dict(plan="plan", module=str, method=str, call=TEXT, in_order=bool),
     "chat": dict(plan="plan", sample=[int], tokens="detector"),
+    "texts": dict(app="app", model=str, column=TEXT),
+    "images": dict(plan="plan", backbone="backbone"),
+    "backbone": dict(
+        name=str, library={"timm", "transformers", "onnx"}, width=int, height=int, mean=[float], spread=[float],
+        channels_last=bool,
+    ),
     "adapted": dict(name=str, sums=DOUBLES, rounding=float),
     "model tap": _TAP | dict(
         place=str, rank=int, batch_axis=int, channel_axis=int, folded=bool, mask=Maybe("mask"),
@@ -117,7 +127,8 @@ RECORDS: dict[str, dict[str, Any]] = {
     ),
 }  # fmt: skip
 
-_SOURCES = dict(torch="plan", tokens="plan", onnx="plan", app="app", chat="chat", table="table", series="series")
+_SOURCES = dict(torch="plan", tokens="plan", onnx="plan")
+_SOURCES |= {kind: kind for kind in ("app", "chat", "images", "texts", "table", "series")}
 # The top level of each kind of file.
 KINDS: dict[str, dict[str, Any]] = {
     kind: dict(source=source, detector="detector", settings="settings", usual=Maybe("usual"))

@@ -27,14 +27,14 @@ def upgrade(kind: str, old: Record, arrays: Arrays, model: Any, fingerprint: Any
     if kind == "drift":
         return {"state": old | dict(jitter=0.01, pace=100)}
     holder = old["table"] if kind == "series" else old
-    settings = holder["detector"]["settings"]
+    settings = holder["detector"]["settings"] | dict(localize=False)
     detector = _detector(holder["detector"], arrays, fused=settings["method"] == "auto")
     if kind in ("table", "series"):
         source, usual = _table(holder, detector), holder["usual"]
     else:
         source = _graph(old, model, fingerprint) if kind == "onnx" else _plan(old["plan"], kind, model)
         source["taps"] = [a | b for a, b in zip(source["taps"], detector["taps"], strict=True)]
-        source, usual = source | dict(rank=None, adapted=None), old.get("columns")
+        source, usual = source | dict(rank=None, adapted=None, patches=None), old.get("columns")
     if kind == "tokens":
         spread, mean = old["lengths"]["spread"], old["lengths"]["mean"]
         detector["lengths"] = dict(offset=mean, spread=spread, floor=None, ceiling=CEILING)
@@ -73,6 +73,7 @@ def _detector(old: Record, arrays: Arrays, fused: bool) -> Record:
         threshold=old["threshold"] | dict(tie=TIE if fused else 0, direct=None, held=None),
         position_threshold=None,
         lengths=None,
+        localizer=None,
     )
 
 

@@ -69,8 +69,9 @@ def _fuse(levels: np.ndarray, row: int, length: float, fusion: np.ndarray, ramps
 
 
 @kernel
-def judge(part: int, parts: int, features: np.ndarray, arrays: Any, report: int, lengths: int, kept: int) -> None:
-    """By address: a `report_buffer`; and unless 0, the rows' `lengths` and a `[row, penalty]` array to be `kept`."""
+def judge(part: int, parts: int, features: np.ndarray, arrays: Any, *addresses: int) -> None:
+    """Of a `report_buffer`; and unless 0, of the rows' lengths, an array to keep penalties in, and their last ones."""
+    report, lengths, kept, given = addresses
     edges, ranges, fusion, ramps, power, reference, cut, ceiling = arrays[:8]
     views, count = arrays[8:], fusion.shape[1] // 2 - 1
     outputs = report_fields(report, len(features), len(edges) - 1)
@@ -93,6 +94,8 @@ def judge(part: int, parts: int, features: np.ndarray, arrays: Any, report: int,
         if fused:
             view_penalties(features[start:stop], views, block, mapped, penalties)
             for row in range(start, stop):
+                if given:
+                    penalties[row - start, count - 1] = floats(given, len(features))[row]
                 for view in range(count if kept else 0):
                     floats(kept, (len(features), count))[row, view] = penalties[row - start, view]
                 length = floats(lengths, len(features))[row] if lengths else 0
@@ -101,6 +104,6 @@ def judge(part: int, parts: int, features: np.ndarray, arrays: Any, report: int,
 
 
 @parallel_kernel
-def judge_parallel(parts: int, features: Any, arrays: Any, report: int, lengths: int, kept: int) -> None:
+def judge_parallel(parts: int, features: Any, arrays: Any, *addresses: int) -> None:
     for part in prange(parts):
-        judge(np.intp(part), parts, features, arrays, report, lengths, kept)
+        judge(np.intp(part), parts, features, arrays, *addresses)

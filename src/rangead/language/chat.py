@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from rangead.detector import Detector, Features, Report, TokenReport
-from rangead.fitting import Fitted, Settings, ThresholdOptions, fit_more, fit_source, with_inputs, with_rate
+from rangead.fitting import Fitted, Settings, fit_more, fit_source, with_inputs, with_rate
 from rangead.format import archive
 from rangead.language.chat_source import ChatSource, Conversations, by_length
 from rangead.language.prompts import Conversation, Prompter, conversations, message
@@ -110,7 +110,7 @@ def _fit_single_tokens(source: ChatSource, sample: list[Conversation], settings:
     waiting = [item for item in batch.items if item[-1]["role"] != "assistant"]
     if source.prompter.has_template and hasattr(source.model, "generate") and waiting:
         batch.items = [item for item in batch.items if item[-1]["role"] == "assistant"] + _replied(source, waiting)
-    plain = replace(settings, **dict[str, Any].fromkeys(ThresholdOptions.__annotations__))
+    plain = settings.without_threshold()
     with closing(TokenSource(source.model, _in_role(source.plan, "residual"))) as tokens:
         detector = fit_source(tokens, (part for _, part in by_length(source.tokenised(batch))), plain).detector
     assert detector.position_threshold

@@ -23,7 +23,8 @@ class Generation:
                 )
         self.prompt = prompt.repeat(self.option("num_return_sequences") or 1, axis=0)
         self.refused = np.zeros(len(self.prompt), bool)
-        self.stops: list[tuple[int, Any]] = []
+        self.stops: list[tuple[int, Any]] = []  # verdicts that have not been read yet, since that waits for a GPU
+        self.stopped_at = np.full((len(self.prompt), 1), np.inf)
 
     def option(self, name: str) -> Any:
         configs = (self.options.get("generation_config"), self.model.generation_config)
@@ -55,8 +56,11 @@ class Generation:
         """The tokens that get a score. Unless the last one `is_read`, it is the end of every text."""
         ends, start = self.option("eos_token_id"), self.prompt.shape[1]
         last = np.isin(texts.cpu().numpy(), [] if ends is None else ends)
-        for length, stopped in self.stops:
-            last[:, length - 1 : length] |= torch.as_tensor(stopped).cpu().numpy().reshape(-1, 1)
+        while self.stops:
+            length, stopped = self.stops.pop()
+            lengths = np.where(torch.as_tensor(stopped).cpu().numpy().reshape(-1, 1), length, np.inf)
+            self.stopped_at = np.minimum(self.stopped_at, lengths)
+        last |= np.arange(1, 1 + last.shape[1]) == self.stopped_at
         # On its own a text's last token is never read, so it is not scored in a batch either.
         last[:, -1] |= not is_read
         return np.hstack([self.prompt, last[:, start:].cumsum(axis=1) == 0])

@@ -82,6 +82,8 @@ class TokenSource(TorchSource):
     def discover(cls, model: Any, batch: Batch, layers: Any, settings: Settings) -> tuple[Plan, bool]:
         # The head is as wide as the vocabulary, and generate() runs it on the last token only.
         head = getattr(model, "get_output_embeddings", lambda: None)()
+        if settings.localize:
+            raise ValueError("fit_tokens scores each token already, so it takes no localize=.")
         _check_inputs(batch.arguments)
         plan, inputs_vary = discover(model, batch, layers, settings, _token_taps, without=head)
         if not all(tap.pooled and tap.calls == 1 for tap in plan.taps):

@@ -6,11 +6,14 @@ from dataclasses import replace
 import numpy as np
 
 from rangead.detector import Detector, Fusion, Layout, View, no_ramps
+from rangead.kernels.threads import default_threads
 from rangead.methods.budget import share_out
 from rangead.methods.columns import by_range, by_rank, count_view, favourite_view, tail_view
+from rangead.methods.fusion import straight_fusion
 from rangead.methods.known import known_view
 from rangead.methods.method import CEILING, Method, typical_of_tap
 from rangead.methods.outputs import confidence_view, prediction_view
+from rangead.methods.patches import patch_view
 from rangead.methods.views import decorrelated_view, gather, prototype_view
 
 # Sizes past which a view costs time and gains nothing. A model without positions is cheap, so
@@ -29,6 +32,9 @@ FLAT_POWER = 3
 # The more classes a model tells apart, the more of the input its last layers have to keep.
 WEIGHT_PER_BIT, USUAL_CLASSES = 0.2, 8
 
+# Where patches are checked too, they count this many times as much as all the rest, whose views are smaller.
+PATCH_WEIGHT, BESIDE_PATCHES = 2.0, 256
+
 Weighted = Iterator[tuple[View, float]]
 
 
@@ -41,21 +47,28 @@ class Auto(Method):
         # One unit for each side, since an activation often has a short side and a long one.
         reach = np.abs(counting.borders - rows.mean(axis=0, dtype=np.float64))
         reach += LEAST_REACH * typical_of_tap(reach.sum(axis=0), layout) + 1e-8
-        recipe = _Recipe(rows[:MAX_VIEW_ROWS], layout, random)
+        recipe = _Recipe(rows[:MAX_VIEW_ROWS], layout, BESIDE_PATCHES if counting.localizer else MAX_COLUMNS, random)
         views, weights = zip(*recipe.views(known), strict=True)
         shares = np.array([FLAT_RANGE_WEIGHT if recipe.is_flat else 1, *weights], np.float32)
+        shares = np.append(shares, PATCH_WEIGHT * shares.sum()) if counting.localizer else shares
         scale, fusion = (
             np.asarray(1 / reach, np.float32),
             Fusion.blank(shares / shares.sum(), 1 / FLAT_POWER if recipe.is_flat else 1),
         )
         return replace(counting, scale=scale, views=views, fusion=fusion, ceiling=CEILING)
 
+    def weigh_patches(self, counting: Detector, rows: np.ndarray, random: np.random.Generator) -> Detector:
+        weights = np.array([0, 1], np.float32)
+        trial = replace(counting, views=(patch_view(rows, random),), fusion=Fusion.blank(weights), ceiling=CEILING)
+        penalties = trial.packed.penalties(rows[:COUNT_ROWS], default_threads)
+        return replace(trial, fusion=straight_fusion(weights, penalties))
+
 
 class _Recipe:
     """The views for a model, with their weights. Which there are depends on its taps alone."""
 
-    def __init__(self, rows: np.ndarray, layout: Layout, random: np.random.Generator) -> None:
-        self.rows, self.layout, self.random = rows, layout, random
+    def __init__(self, rows: np.ndarray, layout: Layout, columns: int, random: np.random.Generator) -> None:
+        self.rows, self.layout, self.columns, self.random = rows, layout, columns, random
         self.classes = _predicted_classes(rows, layout)
         self.hidden = self.with_role("hidden") or [0]
         self.wide = [i for i in self.hidden if layout.taps[i].width >= NARROWEST]
@@ -92,15 +105,15 @@ class _Recipe:
 
     def with_positions(self) -> Weighted:
         depth, taps = len(self.pooled), self.layout.taps
-        yield self.decorrelated(self.pooled[: (depth + 1) // 2], MAX_COLUMNS), STAGE_WEIGHT
-        yield self.decorrelated(self.pooled[depth // 4 : depth - depth // 4], MAX_COLUMNS), STAGE_WEIGHT
+        yield self.decorrelated(self.pooled[: (depth + 1) // 2], self.columns), STAGE_WEIGHT
+        yield self.decorrelated(self.pooled[depth // 4 : depth - depth // 4], self.columns), STAGE_WEIGHT
         if self.with_role("embedding"):  # its own view stands in for those of the last layers
             return
         first = _runs(self.layout, self.pooled[:2], 2 * FLAT_COLUMNS)
         yield count_view(gather(self.rows[:COUNT_ROWS], first, False), first), 1
         outputs = next((tap.channels for tap in taps if tap.role == "logits"), USUAL_CLASSES)
         weight = WEIGHT_PER_BIT * float(np.log2(np.clip(outputs, 2, 1024)))
-        yield self.decorrelated(self.wide[-1:], MAX_COLUMNS), weight
+        yield self.decorrelated(self.wide[-1:], self.columns), weight
         yield self.prototypes(_runs(self.layout, self.wide[-1:], MAX_COLUMNS), None), weight
         if self.classifies:
             yield confidence_view(self.rows, self.layout.peaks[-1]), weight

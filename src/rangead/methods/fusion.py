@@ -28,7 +28,9 @@ def learn_fusion(blank: Fusion, penalties: np.ndarray, lengths: np.ndarray) -> F
     power = round(1 / blank.power)
     units = _units(penalties)
     levels = np.log1p(penalties / units, dtype=np.float64)
-    edges, gains, offsets = _allow_for_length(levels, lengths)
+    # One gross input would bend the curves over length, so a level counts only up to a little past the usual ones.
+    middle, top = np.quantile(levels, [0.5, 1 - SHARES[-1]], axis=0, method="lower")
+    edges, gains, offsets = _allow_for_length(np.minimum(levels, 2 * top - middle), lengths)
     at = edges.searchsorted(lengths)
     knots, rarities = np.stack([_curve(line) for line in np.sort(levels * gains[at] + offsets[at], axis=0).T], axis=2)
     knots = np.vstack([knots, knots[-1] + FAR])

@@ -41,6 +41,10 @@ class Method:
         """Add to a detector that only counts, given a shuffled sample of normal rows, and any `known` anomalies."""
         return counting
 
+    def weigh_patches(self, counting: Detector, rows: np.ndarray, random: np.random.Generator) -> Detector:
+        """The same for a detector of single patches."""
+        return counting
+
 
 def counting_detector(
     taps: tuple[Tap, ...], rows: int, quantiles: np.ndarray, widening: float, rounding: float

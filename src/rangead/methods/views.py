@@ -88,6 +88,17 @@ def prototype_view(
     )
 
 
+def group_intervals(
+    values: np.ndarray, groups: np.ndarray, half_width: float, prior_rows: int, random: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """Each group's mean, bias, and lower and upper ends. Its spread is pulled toward the common one."""
+    means, sizes = group_means(values, groups), np.bincount(groups)[:, None]
+    squares = np.square(values - means[groups])
+    variance = (group_means(squares, groups) * sizes + prior_rows * squares.mean(axis=0)) / (sizes + prior_rows)
+    reach = (half_width * np.sqrt(variance)).astype(np.float32)
+    return means, _untied_bias(means, random), means - reach, means + reach
+
+
 def plain_view(runs: np.ndarray, ramps: np.ndarray, high: np.ndarray | float, kind: Any) -> View:
     """One group, whose values must not lie above `high`."""
     zeros = np.zeros((1, ramps.shape[2]), np.float32)

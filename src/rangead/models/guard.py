@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from operator import getitem
 from typing import Any, ClassVar, Self
@@ -9,7 +10,7 @@ from zlib import crc32
 
 import numpy as np
 
-from rangead.detector import Array, Features, Report
+from rangead.detector import Array, Detector, Features, Report
 from rangead.explanations import MOST_CORRELATED, Explanation
 from rangead.faults import Trial
 from rangead.fitting import Fitted, Settings, fit_source, known_rows
@@ -61,8 +62,20 @@ class ModelSource(Source[Batch]):
         return self.plan.taps
 
     @property
+    def patch_taps(self) -> list[ModelTap]:
+        return [replace(tap, pooled=False) for tap in self.plan.patch_taps]
+
+    @property
     def saved(self) -> Plan:
         return self.plan
+
+    @classmethod
+    def batch_for(cls, model: Any, array: np.ndarray) -> Batch:
+        """For a model that takes this array alone."""
+        raise NotImplementedError
+
+    def export_onnx(self, detector: Detector, path: PathLike, example: Any) -> None:
+        raise NotImplementedError
 
     def move_to(self, device: str) -> None:
         """Where the framework lets a model move."""
@@ -129,11 +142,12 @@ class ModelGuard(Guard[Array]):
         calibration: Any = None,
         anomalies: Any = None,
         shards: int | None = None,
+        localize: bool = False,
         **options: Any,
     ) -> Self:
         """As `rangead.fit`."""
         extras = {name: options.pop(name) for name in cls.extras if name in options}
-        settings = Settings.of(options)
+        settings = replace(Settings.of(options), localize=bool(localize))
         source, data, vary = cls.prepare(model, data, layers, settings, **extras)
         try:
             known = known_rows(source, anomalies, settings)

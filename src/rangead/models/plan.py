@@ -65,6 +65,26 @@ class Adapted:
     rounding: float
 
 
+@stored("patch tap")
+@dataclass(frozen=True)
+class PatchTap:
+    tap: ModelTap
+    blur: float  # in steps of its own grid
+    stride: int = 0  # unless 0, it has a token for each square of this side, row by row
+    extra: int = 0  # tokens before those
+
+    def __post_init__(self) -> None:
+        if not (0.1 <= self.blur <= 1000 and self.stride >= 0 <= self.extra):
+            raise ValueError(f"the patches of {self.tap.name} have no grid")
+
+
+@stored("patch plan")
+@dataclass(frozen=True)
+class PatchPlan:
+    taps: tuple[PatchTap, ...]  # the last has the coarsest grid
+    axes: tuple[int, ...]  # those of the model's first input that a map has
+
+
 @stored("plan")
 @dataclass(frozen=True)
 class Plan:
@@ -75,13 +95,18 @@ class Plan:
     arguments: tuple[str, ...] | None = None  # those that held arrays at fit, if that is known
     rank: int | None = None  # the axes of the first of those arrays, with the batch
     adapted: tuple[Adapted, ...] | None = None  # None if the fingerprint is of the weights as they are stored
+    patches: PatchPlan | None = None
+
+    @property
+    def patch_taps(self) -> list[ModelTap]:
+        return [item.tap for item in self.patches.taps] if self.patches else []
 
     @property
     def masks(self) -> list[Mask]:
-        return list(dict.fromkeys(tap.mask for tap in self.taps if tap.mask))
+        return list(dict.fromkeys(tap.mask for tap in (*self.taps, *self.patch_taps) if tap.mask))
 
     def describe(self) -> list[str]:
-        lines = []
+        lines = [f"Maps: from {' and '.join(tap.name for tap in self.patch_taps)}"] * bool(self.patches)
         for mask in self.masks:
             count, source = (sum(tap.mask == mask for tap in self.taps), ".".join(map(str, mask.path)))
             lines.append(f"Padding of {count} layers: from {source} of {mask.module or 'the model'}")

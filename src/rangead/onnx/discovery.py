@@ -13,6 +13,7 @@ from rangead.fitting import Settings
 from rangead.models import axes
 from rangead.models.batch import Batch
 from rangead.models.padding import Arrays, Seen, digest, find_masks
+from rangead.models.patches import plan_patches
 from rangead.models.plan import ModelTap, Plan, candidates, default_taps, embedding_among, left_out, tap_of
 from rangead.onnx.runtime import Feed, Inputs, fingerprint, start_session
 
@@ -72,15 +73,18 @@ def discover(
         with suppress(axes.Unwatchable):
             tap, positions["output"] = probe.describe("output", value, channel_axes.get(value, -1))
             taps += embedding_among(tap, taps, probe.sketches[value][1].equals(probe.sketches[taps[-1].place][1]))
+    possible = taps
     if names is None:
         possible = candidates(taps, settings.method)
         taps = default_taps(possible, settings.method)
         skipped += left_out(possible, taps)
-    pooled = [tap for tap in taps if tap.pooled]
+    pooled = [tap for tap in (possible if settings.localize else taps) if tap.pooled]
     counts = {tap.name: positions[tap.name] for tap in pooled}
     masks = find_masks(lambda arrays, _: probe.see(arrays, pooled), probe.given, (), counts)
-    taps = [replace(tap, mask=masks.get(tap.name)) for tap in taps]
-    plan = Plan(settings.method.prepare(taps, settings.max_neurons), tuple(skipped), fingerprint(model))
+    taps, possible = ([replace(tap, mask=masks.get(tap.name)) for tap in part] for part in (taps, possible))
+    patches = plan_patches(possible, positions, batch.first.shape, names is not None) if settings.localize else None
+    prepared = settings.method.prepare(taps, settings.max_neurons)
+    plan = Plan(prepared, tuple(skipped), fingerprint(model), patches=patches)
     return plan, probe.inputs_vary
 
 

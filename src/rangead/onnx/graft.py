@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 import onnx
 
-from rangead.detector import Detector, Expression
-from rangead.models.plan import ModelTap, measured
+from rangead.detector import Detector, Expression, Grids, Patches
+from rangead.models.patches import patch_rows
+from rangead.models.plan import ModelTap, PatchPlan, measured
 from rangead.onnx.symbols import Builder, Symbol
 from rangead.support.atomic import PathLike, atomic_path
 
@@ -25,8 +26,7 @@ _UNKNOWN = np.void
 def pooled_features(xp: Builder, taps: Sequence[ModelTap], masks: Container[object]) -> tuple[Symbol, Symbol | None]:
     """A row of features for each input, as `Layout` orders them, and its length. `masks` name such inputs."""
     means, batch = (any(tap.averaged for tap in taps), xp.graph.input[0].type.tensor_type.shape.dim[:1])
-    first = Symbol(xp, xp.graph.input[0].name, _UNKNOWN)
-    rows = xp.node("Slice", xp.node("Shape", first, dtype=np.int64), [0], [1])
+    rows = _rows(xp)
     pairs = [_pool(xp, tap, rows) for tap in taps]
     peaks = _side_by_side(xp, [(rank, peak) for rank, peak, _ in pairs])
     averages = _side_by_side(xp, [(rank, mean) for rank, _, mean in pairs if mean is not None])
@@ -42,6 +42,29 @@ def pooled_features(xp: Builder, taps: Sequence[ModelTap], masks: Container[obje
         features = features + (total - total)[:, None]
     lengths = [_length(xp, tap, rows) for tap in measured(taps)]
     return features, reduce(add, lengths) if lengths else None
+
+
+def patches_of(xp: Builder, plan: PatchPlan) -> Patches:
+    taps, rows = [item.tap for item in plan.taps], _rows(xp)
+    shapes, values = [xp.shape(_floats(xp, tap.place), tap.rank) for tap in taps], []
+    for tap in taps:
+        value = xp.reshape(_channels_last(xp, tap), [rows, -1, tap.channels])
+        values.append(xp.node("Slice", value, [0], [tap.width], [2]) if tap.width < tap.channels else value)
+    whole = xp.shape(Symbol(xp, xp.graph.input[0].name, _UNKNOWN), 1 + max(plan.axes))
+    size, real = [whole[axis] for axis in plan.axes], taps[-1].mask and _real_positions(xp, taps[-1], rows)[0]
+    found, grid = patch_rows(Grids(xp, xp.steps), plan, values, shapes, real, size)
+    return Patches(found, real, grid, size)
+
+
+def _rows(xp: Builder) -> Symbol:
+    first = Symbol(xp, xp.graph.input[0].name, _UNKNOWN)
+    return xp.node("Slice", xp.node("Shape", first, dtype=np.int64), [0], [1])
+
+
+def _channels_last(xp: Builder, tap: ModelTap) -> Symbol:
+    middle = [axis for axis in range(tap.rank) if axis not in (tap.batch_axis, tap.channel_axis)]
+    value, order = _floats(xp, tap.place), [tap.batch_axis, *middle, tap.channel_axis][: tap.rank]
+    return value if order == sorted(order) else xp.node("Transpose", value, perm=order)
 
 
 def _length(xp: Builder, tap: ModelTap, rows: Symbol) -> Symbol:
@@ -61,7 +84,7 @@ def _real_positions(xp: Builder, tap: ModelTap, rows: Symbol) -> tuple[Any, Symb
     count = xp.node("Size", given if by_mask else _floats(xp, tap.place), dtype=np.int64) / (
         1 if by_mask else tap.channels
     )
-    lines = xp.node("Reshape", xp.node("Range", 0, count, 1), xp.concatenate([rows, xp.constant([-1])], axis=0))
+    lines = xp.reshape(xp.node("Range", 0, count, 1), [rows, -1])
     return tap.mask and tap.mask.real(xp, given, lambda: xp.asarray(lines - lines[:, :1], np.float32)), lines
 
 
@@ -84,14 +107,11 @@ def _pool(xp: Builder, tap: ModelTap, rows: Symbol) -> tuple[int, Symbol, Symbol
         # These two run in a convolution's own memory layout.
         rank, peak, mean = (tap.rank, xp.node("GlobalMaxPool", value), xp.node("GlobalAveragePool", value))
     else:
-        middle = [axis for axis in range(tap.rank) if axis not in (tap.batch_axis, tap.channel_axis)]
-        order = [tap.batch_axis, *middle, tap.channel_axis][: tap.rank]
-        if order != sorted(order):
-            value = xp.node("Transpose", value, perm=order)
+        value = _channels_last(xp, tap)
         if not tap.pooled:
             return 2, xp.node("Reshape", value, [-1, tap.channels])[:, : tap.width], None
         if tap.rank != 3 or tap.folded:
-            value = xp.node("Reshape", value, xp.concatenate([rows, xp.constant([-1, tap.channels])], axis=0))
+            value = xp.reshape(value, [rows, -1, tap.channels])
         rank, (peak, mean) = 2, _pool_positions(xp, value, tap, rows)
     if tap.width < tap.channels:
         peak, mean = peak[:, : tap.width], mean[:, : tap.width]
@@ -119,11 +139,18 @@ def _pool_positions(xp: Builder, value: Symbol, tap: ModelTap, rows: Symbol) -> 
     return xp.node("Flatten", xp.amax(banded, 2)), mean
 
 
-def add_verdict(xp: Builder, detector: Detector, features: Symbol, lengths: Symbol | None = None) -> None:
-    report = Expression(detector, xp.constant).report(xp, features, lengths)
+def add_verdict(
+    xp: Builder, detector: Detector, features: Symbol, lengths: Symbol | None = None, plan: PatchPlan | None = None
+) -> None:
+    expression, outputs = Expression(detector, xp.constant), dict(score=0, p_value=0, is_anomaly=0)
+    if plan:
+        report: Any = expression.localized(Grids(xp, xp.steps), features, lengths, patches_of(xp, plan))
+        outputs |= dict.fromkeys(("position_score", "position_is_anomaly"), len(plan.axes))
+    else:
+        report = expression.report(xp, features, lengths)
     batch = xp.graph.input[0].type.tensor_type.shape.dim[0]
-    for name in ("score", "p_value", "is_anomaly"):
-        xp.output(name, getattr(report, name), [batch.dim_param or batch.dim_value or None])
+    for name, axes in outputs.items():
+        xp.output(name, getattr(report, name), [batch.dim_param or batch.dim_value or None, *[None] * axes])
 
 
 def write_model(model: onnx.ModelProto, path: PathLike) -> None:

@@ -152,6 +152,20 @@ class Builder:
         choices = self.alike(first, second)
         return self.node("Where", self.asarray(condition, bool), *choices, dtype=choices[0].dtype)
 
+    def reshape(self, value: Symbol, shape: Sequence[Any]) -> Symbol:
+        """A size is a number, or a symbol of one entry."""
+        sizes = [self.asarray(size if isinstance(size, Symbol) else [size], np.int64) for size in shape]
+        return self.node("Reshape", value, self.concatenate(sizes, axis=0))
+
+    def shape(self, value: Symbol, rank: int) -> list[Symbol]:
+        """In floats, on which all operators work."""
+        sizes = self.asarray(self.node("Shape", value, dtype=np.int64), np.float32)
+        return [self.node("Slice", sizes, [axis], [axis + 1]) for axis in range(rank)]
+
+    def steps(self, count: Any) -> Symbol:
+        limit = self.node("Squeeze", count) if isinstance(count, Symbol) else count
+        return self.node("Range", *(self.asarray(end, np.float32) for end in (0, limit, 1)))
+
     def maximum(self, first: Symbol, second: Any) -> Symbol:
         return self.node("Max", *self.alike(first, second))
 

@@ -40,11 +40,12 @@ def find(
         return findings
     for case, single in findings.top(*(("row", 1) if isinstance(source, NetworkSource) else ("input", 0))):
         (explanation,), given = guard.explain_batch(single), source.as_given(single)
+        case.name = source.name_of(single) or case.name
         case.reasons = list(map(str, explanation.columns)) or [explanation.outside]
         if isinstance(given, dict):
             case.cells = dict(list(given.items())[:MOST_CELLS])
         elif given.ndim == 3:
-            case.pictures = with_heat(given, explanation.heatmap)
+            case.pictures = with_heat(given, explanation.heatmap, explanation.marked)
         elif explanation.tokens is not None and given.ndim == 1:
             heats, padding = (
                 explanation.tokens / (explanation.tokens.max() or 1),

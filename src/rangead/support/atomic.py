@@ -39,7 +39,7 @@ def atomic_path(path: PathLike) -> Iterator[Path]:
             draft.unlink()
 
 
-def check_output(output: Path | None, *inputs: Path | None) -> None:
+def check_output(output: Path | None, *inputs: Path | None, is_folder: bool = False) -> None:
     """Before any work is done: no command overwrites an input, or writes where it would be read."""
     if output is None:
         return
@@ -48,5 +48,5 @@ def check_output(output: Path | None, *inputs: Path | None) -> None:
     for given in (path for path in inputs if path and path.exists()):
         if output.exists() and output.samefile(given):
             raise ValueError(f"{output} is an input of this command. Write to another file.")
-        if output.resolve().is_relative_to(given.resolve()) and output.suffix in ("", ".parquet", ".pq"):
+        if output.resolve().is_relative_to(given.resolve()) and (is_folder or output.suffix in ("", ".parquet", ".pq")):
             raise ValueError(f"{output} is inside the input folder {given}. Write it elsewhere.")

@@ -120,7 +120,7 @@ def fit_table(
             taught, held = (other.features(rows[side]) for side in (split.training, split.held_out))
             return [
                 take_turn(
-                    other, taught[taught.sound].values, _known(other, anomalies, settings, cells), [held], settings
+                    other, [taught[taught.sound].values], _known(other, anomalies, settings, cells), [held], settings
                 )
             ]
         return []

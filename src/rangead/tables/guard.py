@@ -60,7 +60,7 @@ class RowGuard(Guard[np.ndarray]):
             words = ("; ".join(map(str, reasons)) for reasons in self.reasons(batch[flagged]))
             reasons = pl.Series([None, *words], dtype=pl.String)[flagged.cumsum() * flagged]
             verdict = dict(score=report.score, p_value=report.p_value, is_anomaly=flagged, reasons=reasons)
-            yield (_beside(batch.cells, pl.DataFrame(verdict | source.verdict_extras(np.vstack(outputs)))), report)
+            yield (beside(batch.cells, pl.DataFrame(verdict | source.verdict_extras(np.vstack(outputs)))), report)
 
     @staticmethod
     def _parameters(fitted: Fitted) -> dict[str, Any]:
@@ -68,7 +68,7 @@ class RowGuard(Guard[np.ndarray]):
         return {}
 
 
-def _beside(table: pl.DataFrame, added: pl.DataFrame) -> pl.DataFrame:
+def beside(table: pl.DataFrame, added: pl.DataFrame) -> pl.DataFrame:
     """The input's columns keep their names; an added one that clashes is prefixed."""
     taken = {name.casefold() for name in table.columns}
 

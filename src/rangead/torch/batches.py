@@ -56,7 +56,9 @@ class Feeder:
         return Batch({**dict(zip(names, args, strict=False)), **kwargs}, len(args))
 
     def _split(self, data: Any) -> Iterator[Batch]:
-        if is_whole(data, self._are_arguments):
+        if isinstance(data, Batch):
+            yield data
+        elif is_whole(data, self._are_arguments):
             whole = self._unpack(data)
             yield from whole.in_pieces(whole.first.is_floating_point()) if len(whole) else ()
         elif isinstance(data, Dataset):

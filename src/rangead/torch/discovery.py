@@ -14,6 +14,7 @@ from rangead.fitting import Settings
 from rangead.methods import Method
 from rangead.models.axes import LOOSE, SELECTED, TIGHT, Unwatchable, find_batch_axis
 from rangead.models.batch import LABELS, Batch, find_array
+from rangead.models.patches import plan_patches
 from rangead.models.plan import EVERY_CALL, ModelTap, Plan, candidates, default_taps, embedding_among, left_out, tap_of
 from rangead.torch.adapters import adapters_of, wrapped
 from rangead.torch.model import leading_weight, precision
@@ -46,6 +47,7 @@ def discover(
         if not any(tap.place in found for tap in taps):
             reasons = dict.fromkeys(item.reason for item in skipped if item.name.split("#")[0] in found)
             raise ValueError(f"Cannot watch {request!r}: {'; '.join(reasons)}.")
+    found_taps = taps
     if layers is None and (possible := candidates(taps, settings.method)):
         taps = choose(possible, settings.method)
         skipped += left_out(possible, taps)
@@ -54,7 +56,12 @@ def discover(
         raise ValueError(f"No layer of this model can be watched. Inputs must have the batch first.{problems}")
     skipped += [Skipped(name, "TorchScript runs no hooks") for name, _ in model.named_modules() if name not in modules]
     given = [name for name, value in batch.arguments.items() if find_array([value]) is not None]
-    adapted = adapted_layers(model)
+    adapted, patches = adapted_layers(model), None
+    if settings.localize:
+        if batch.is_ragged:
+            raise ValueError("localize=True needs a batch as one tensor. A model that takes a list resizes it unseen.")
+        possible = found_taps if layers else candidates(found_taps, settings.method)
+        patches = plan_patches(possible, survey.positions, batch.first.shape, layers is not None)
     plan = Plan(
         settings.method.prepare(taps, settings.max_neurons),
         tuple(skipped),
@@ -63,6 +70,7 @@ def discover(
         tuple(name for name in given if name not in LABELS),
         batch.first.ndim,
         adapted,
+        patches,
     )
     return plan, survey.probe.inputs_vary
 
@@ -142,6 +150,7 @@ class _Survey:
                         found[place] = end, positions
             except Unwatchable as reason:
                 skip(place, str(reason))
+        self.positions = {tap.name: positions for tap, positions in found.values()}
         masks, taps = self.probe.masks([pair for pair in found.values() if pair[0].pooled]), []
         for place, (tap, _) in found.items():
             mask = masks.get(tap.name)

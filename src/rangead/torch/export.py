@@ -46,7 +46,7 @@ def export_onnx(source: TorchSource, detector: Detector, path: PathLike, example
     exposed, inputs = _Exposed(source, batch), tuple(batch.arrays().values())
     outputs, kept = exposed.run(inputs)
     taps, extra, masks = [], [], dict[int, Mask]()
-    for index, (tap, (value, real)) in enumerate(zip(source.taps, kept, strict=True)):
+    for index, (tap, (value, real)) in enumerate(zip(source.wiring.taps, kept, strict=True)):
         names = [f"rangead/tap{index}", *[f"rangead/mask{index}"] * (real is not None)]
         mask = None if real is None else masks.setdefault(id(real), Mask("", (names[1],), "equals"))
         folded = value.shape[tap.batch_axis] != len(batch)
@@ -70,7 +70,11 @@ def export_onnx(source: TorchSource, detector: Detector, path: PathLike, example
     for part in (graph, *graph.node, *graph.value_info, *graph.input, *graph.output):
         part.ClearField("metadata_props")
     xp, mask_inputs = Builder(model), [input_names.get(mask.path) for mask in source.plan.masks]
-    add_verdict(xp, detector, *pooled_features(xp, taps, mask_inputs))
+    pooling, patches = len(source.taps), source.plan.patches
+    if patches:
+        placed = zip(patches.taps, taps[pooling:], strict=True)
+        patches = replace(patches, taps=tuple(replace(item, tap=tap) for item, tap in placed))
+    add_verdict(xp, detector, *pooled_features(xp, taps[:pooling], mask_inputs), patches)
     write_model(model, path)
 
 

@@ -1,13 +1,14 @@
 """Reducing activations inside the hooks, before an in-place operation can overwrite them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from rangead.detector import Layout
-from rangead.models.plan import EVERY_CALL, ModelTap, measured
+from rangead.detector import Grids, Layout, Patches
+from rangead.models.patches import patch_rows
+from rangead.models.plan import EVERY_CALL, ModelTap, PatchPlan, measured
 from rangead.torch.adapters import layer_at
 from rangead.torch.hooks import Frame, Hooks, argument_at, dense
 from rangead.torch.margins import image_sizes, within
@@ -16,8 +17,14 @@ from rangead.torch.margins import image_sizes, within
 class Wiring:
     """Taps, attached to a model. `entered` are further modules whose arguments a frame wants."""
 
-    def __init__(self, model: nn.Module, taps: Sequence[ModelTap], entered: Sequence[str] = ()) -> None:
-        self.taps, self.layout = taps, Layout(taps)
+    def __init__(
+        self, model: nn.Module, taps: Sequence[ModelTap], entered: Sequence[str] = (), patches: PatchPlan | None = None
+    ) -> None:
+        # An input's length is that of one tap for each of its sequences.
+        self.measured = {taps.index(tap) for tap in measured(taps)}
+        # The taps of the patches come after those that are pooled.
+        self.layout, self.pooling, self.patches = Layout(taps), len(taps), patches
+        self.taps = taps = [*taps, *(item.tap for item in (patches.taps if patches else ()))]
         names = list(dict.fromkeys(tap.place for tap in taps))
         self.routes = [[(i, tap) for i, tap in enumerate(taps) if tap.place == name] for name in names]
         self.calls = [route[0][1].calls for route in self.routes]
@@ -28,8 +35,6 @@ class Wiring:
         ]
         self.masks = list(dict.fromkeys(tap.mask for tap in taps if tap.mask and tap.pooled))
         self.mask_numbers = [self.masks.index(tap.mask) if tap.mask in self.masks else -1 for tap in taps]
-        # An input's length is that of one tap for each of its sequences.
-        self.measured = {taps.index(tap) for tap in measured(taps)}
         self.entered = list(dict.fromkeys([*entered, *(mask.module for mask in self.masks)]))
         self.names = names, self.entered
         self.modules = [[layer_at(model, name) for name in part] for part in self.names]
@@ -44,6 +49,7 @@ class TapFrame(Frame):
     def __init__(self, wiring: Wiring, rows: int) -> None:
         self.wiring, self.rows = wiring, rows
         self.calls = [0] * len(wiring.routes)
+        self.kept: dict[int, tuple[Tensor, Tensor | None]] = {}
         self.steps: list[tuple[int, Tensor]] = []
         self.extents: list[Any] = []  # a mask or a number of positions, for each measured tap
         # For each mask: its argument in this pass, and the real positions once they are needed.
@@ -52,6 +58,22 @@ class TapFrame(Frame):
     def take(self, index: int, tap: ModelTap, value: Tensor, mask: Tensor | None) -> None:
         """`value` is in the layer's own layout; `mask` is `[input, position]`."""
         raise NotImplementedError
+
+    def keep(self, index: int, tap: ModelTap, value: Tensor, mask: Tensor | None) -> None:
+        self.kept[index] = (value.detach().clone(), mask)
+
+    def patches(self, grids: Grids, first: Tensor, convert: Callable[[Tensor], Any]) -> Patches:
+        """After the pass of a guard that localizes. `first` is the model's first input."""
+        wiring, plan = self.wiring, self.wiring.patches
+        assert plan
+        kept, real = zip(*(self.kept[index] for index in range(wiring.pooling, len(wiring.taps))), strict=True)
+        values = [
+            convert(channels_last(item.tap, value, self.rows).float().contiguous())
+            for item, value in zip(plan.taps, kept, strict=True)
+        ]
+        size, mask = [first.shape[axis] for axis in plan.axes], None if real[-1] is None else convert(real[-1])
+        rows, grid = patch_rows(grids, plan, values, [value.shape for value in kept], mask, size)
+        return Patches(rows, mask, grid, size)
 
     def enter(self, slot: int, arguments: dict[str, Any]) -> bool:
         for number, mask in enumerate(self.wiring.masks):
@@ -109,7 +131,7 @@ class TapFrame(Frame):
                 mask = self.real_positions(index, value)
             if index in self.wiring.measured:
                 self.extents.append(value.numel() // (self.rows * tap.channels) if mask is None else mask)
-            self.take(index, tap, value, mask)
+            (self.take if index < self.wiring.pooling else self.keep)(index, tap, value, mask)
 
     def run(self, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         wiring = self.wiring
@@ -156,12 +178,7 @@ def moved(tap: ModelTap, value: Tensor) -> Tensor:
 class KeepingFrame(TapFrame):
     """Keeps a copy of each tap's value, with its mask."""
 
-    def __init__(self, wiring: Wiring, rows: int) -> None:
-        super().__init__(wiring, rows)
-        self.kept: dict[int, tuple[Tensor, Tensor | None]] = {}
-
-    def take(self, index: int, tap: ModelTap, value: Tensor, mask: Tensor | None) -> None:
-        self.kept[index] = (value.clone(), mask)
+    take = TapFrame.keep
 
 
 class TensorFrame(TapFrame):
@@ -169,8 +186,8 @@ class TensorFrame(TapFrame):
 
     def __init__(self, wiring: Wiring, rows: int) -> None:
         TapFrame.__init__(self, wiring, rows)
-        self.peaks: list[Any] = [None] * len(wiring.taps)
-        self.means: list[Any] = [None] * len(wiring.taps)
+        self.peaks: list[Any] = [None] * wiring.pooling
+        self.means: list[Any] = [None] * wiring.pooling
 
     def take(self, index: int, tap: ModelTap, value: Tensor, mask: Tensor | None) -> None:
         value = channels_last(tap, value.detach(), self.rows)

@@ -71,4 +71,4 @@ class TorchGuard(ModelGuard[Tensor]):
         return result
 
     def _as_arrays(self, report: Report[Any]) -> Report[Tensor]:
-        return report.map(torch.from_numpy)
+        return report.read_as(torch.from_numpy)

@@ -1,14 +1,14 @@
 """A model that also says whether its input was anomalous."""
 
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from rangead.detector import Expression, Report
+from rangead.detector import Expression, Grids, PositionReport, Report
 from rangead.fitting import Fitted
 from rangead.support.atomic import PathLike
-from rangead.support.extras import require
 from rangead.torch.frames import TensorFrame
 from rangead.torch.guard import TorchGuard
 from rangead.torch.kernel_frames import CountingFrame, PoolingFrame, is_plain, is_transformed
@@ -16,6 +16,7 @@ from rangead.torch.model import leading_weight
 from rangead.torch.source import TorchSource
 
 torch.export.register_dataclass(Report, serialized_type_name="rangead.Report")
+torch.export.register_dataclass(PositionReport, serialized_type_name="rangead.PositionReport")
 
 
 class Monitor(TorchGuard, nn.Module):
@@ -35,10 +36,7 @@ class Monitor(TorchGuard, nn.Module):
 
     def export_onnx(self, path: PathLike, example: Any) -> None:
         """Write model and guard as one ONNX graph. `example` is a batch, as `fit` takes them."""
-        require("onnx", "onnx", "onnxscript")
-        from rangead.torch.export import export_onnx
-
-        export_onnx(self.source, self.detector, path, example)
+        self.source.export_onnx(self.detector, path, example)
 
     def _looked_at(self, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Report[Tensor]]:
         source = self._source
@@ -50,6 +48,8 @@ class Monitor(TorchGuard, nn.Module):
         if not is_plain(first):
             tensors = TensorFrame(wiring, rows)
             return tensors.run(forward, args, kwargs), self._report_with_tensors(tensors, first)
+        if wiring.patches:
+            return self._verdict(source.of_pass(forward, args, kwargs))
         frame = CountingFrame(wiring, rows, packed) if self._counts else PoolingFrame(wiring, rows)
         return frame.run(forward, args, kwargs), frame.report(packed)
 
@@ -58,10 +58,12 @@ class Monitor(TorchGuard, nn.Module):
         features = frame.features() if frame.rows else first.new_empty(0, wiring.layout.size).float()
         expression = self._expressions.get(features.device) or self._expression_on(features.device)
         lengths = frame.lengths(features.device) if self._packed.by_length else None
-        if features.is_meta:
-            return expression.report(torch, features, lengths)
-        with torch.autocast(features.device.type, enabled=False):
-            return expression.report(torch, features, lengths)
+        with nullcontext() if features.is_meta else torch.autocast(features.device.type, enabled=False):
+            if not (wiring.patches and frame.rows):
+                return expression.report(torch, features, lengths, *[features[:, 0]] * bool(wiring.patches))
+            grids = Grids(torch, lambda count: torch.arange(count, dtype=torch.float32, device=features.device))
+            patches = frame.patches(grids, first, lambda tensor: tensor.to(features.device))
+            return expression.localized(grids, features, lengths, patches)
 
     def _expression_on(self, device: torch.device) -> Expression:
         with torch.inference_mode(False):

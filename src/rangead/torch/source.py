@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
+from pkgutil import resolve_name
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
@@ -10,19 +11,30 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from rangead.detector import Detector, Features
+from rangead.detector import NUMPY_GRIDS, Detector, Features
 from rangead.explanations import Explanation, explain_features
 from rangead.models.batch import LABELS, Batch, Ragged, find_array, first_array
 from rangead.models.guard import ModelSource
 from rangead.models.plan import Plan
 from rangead.source import ROUNDING
+from rangead.support.atomic import PathLike
+from rangead.support.extras import require
 from rangead.torch.adapters import innermost, layer_at
 from rangead.torch.batches import Feeder
 from rangead.torch.discovery import discover
 from rangead.torch.frames import TensorFrame, Wiring
 from rangead.torch.heat import HeatFrame
 from rangead.torch.kernel_frames import PoolingFrame, is_plain, is_transformed
-from rangead.torch.model import check_model, from_numpy, is_cache, leading_weight, precision, to_numpy, trial
+from rangead.torch.model import (
+    check_model,
+    from_numpy,
+    is_cache,
+    leading_weight,
+    positional_names,
+    precision,
+    to_numpy,
+    trial,
+)
 from rangead.torch.weights import NoValuesError, Tripwire, fingerprint, has_weights
 
 # The layers that behave otherwise in training mode.
@@ -43,7 +55,7 @@ class TorchSource(ModelSource):
 
     def __init__(self, model: nn.Module, plan: Plan) -> None:
         super().__init__(model, plan)
-        self.wiring, self.feeder = Wiring(model, plan.taps), Feeder(model, plan.arguments or ())
+        self.wiring, self.feeder = Wiring(model, plan.taps, (), plan.patches), Feeder(model, plan.arguments or ())
         self.input_names = self.feeder.names
         self.lock = threading.Lock()
         self._follow(unchanged=True)
@@ -58,6 +70,14 @@ class TorchSource(ModelSource):
             None if plan.arguments is None else {name for name in plan.arguments if not name.isdigit()} - self.optional
         )
         self.takes_one = self.needed is None or self.needed == self._named((np.ones(1),), {})
+
+    @classmethod
+    def batch_for(cls, model: nn.Module, array: np.ndarray) -> Batch:
+        return Batch({positional_names(model)[0]: torch.from_numpy(array).to(leading_weight(model))}, 1)
+
+    def export_onnx(self, detector: Detector, path: PathLike, example: Any) -> None:
+        require("onnx", "onnx", "onnxscript")
+        resolve_name("rangead.torch.export:export_onnx")(self, detector, path, example)
 
     def ready(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> nn.Module:
         """The model, if it would run on these arguments as it did at fit."""
@@ -103,8 +123,11 @@ class TorchSource(ModelSource):
         self.ready(args, kwargs)
         first, rows = self.first_input(args, kwargs)
         frame = (PoolingFrame if is_plain(first) else TensorFrame)(self.wiring, rows)
-        frame.run(forward, args, kwargs)
-        return _features(frame)
+        output = frame.run(forward, args, kwargs)
+        features = _features(frame)
+        features.output = output
+        features.patches = frame.patches(NUMPY_GRIDS, first, to_numpy).singles() if self.plan.patches and rows else None
+        return features
 
     def is_new_pass(self, kwargs: dict[str, Any]) -> bool:
         """Not one that is being looked at already, nor one more step of generating."""
@@ -137,8 +160,8 @@ class TorchSource(ModelSource):
         return outputs[0] if outputs else forward(*args, **kwargs), found
 
     def explain(self, batch: Batch, detector: Detector) -> list[Explanation]:
-        if not any(tap.pooled for tap in self.taps):
-            return explain_features(detector, TorchSource.features(self, batch), self.threads)
+        if self.plan.patches or not any(tap.pooled for tap in self.taps):
+            return explain_features(detector, self.features(batch), self.threads)
         if batch.is_ragged and len(batch) > 1:  # each map has the size of its image
             return [found for single in batch.singles() for found in TorchSource.explain(self, single, detector)]
         self.ready(*batch.call)
@@ -182,7 +205,7 @@ class TorchSource(ModelSource):
         """Look at the model as it is now, where layers may have been swapped."""
         model, wiring = self.model, self.wiring
         if unchanged and wiring.modules != [[layer_at(model, name) for name in part] for part in wiring.names]:
-            self.wiring = Wiring(model, self.plan.taps)
+            self.wiring = Wiring(model, self.plan.taps, (), self.plan.patches)
             wiring.hooks.remove()
         self.modal = (model, *(module for module in model.modules() if isinstance(module, _MODAL)))
         self.weight, self.unchanged, self.tripwire = leading_weight(model), unchanged, Tripwire(model)
