@@ -11,6 +11,7 @@ DETECTION = [
     "tables",
     "mlp",
     "images",
+    "inspection",
     "text",
     "intents",
     "labels",

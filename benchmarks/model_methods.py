@@ -24,9 +24,10 @@ class Recorded(Source[Features]):
     """Features from an earlier pass. They go through the fit loop of `rangead.fit`, for any seed."""
 
     taps: Sequence[Tap] = ()
+    patch_taps: Sequence[Tap] = ()
 
-    def __init__(self, taps: Sequence[Tap]) -> None:
-        self.taps = taps
+    def __init__(self, taps: Sequence[Tap], patch_taps: Sequence[Tap] = ()) -> None:
+        self.taps, self.patch_taps = taps, patch_taps
 
     def batches(self, data: Features, action: str) -> Iterator[Features]:
         return iter([data])

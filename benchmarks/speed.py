@@ -1,6 +1,6 @@
 """Every speed target, and every interface at three sizes. Run it on an otherwise idle machine."""
 
-from benchmarks import speed_models, speed_tables
+from benchmarks import inspection, speed_models, speed_tables
 from benchmarks.harness import Run, show
 
 PROCESS = ["", "time", "peak memory"]
@@ -12,6 +12,7 @@ SECTIONS = {
     "Fitting": (speed_models.fitting, ["", "one plain pass", "`fit`"]),
     "Apps": (speed_models.apps, ["", "texts", "untouched", "the guard's call", "`watch`"]),
     "A chat's verdict": (speed_models.verdicts, ["prompts", "turns", "new tokens", "untouched", "guarded"]),
+    "Defect maps": (inspection.speed, ["", "untouched ResNet-18", "rangead", "PatchCore takes", "PaDiM takes"]),
     "Generating with distilgpt2": (speed_models.generation, ["batch", "new tokens", "untouched", "guarded"]),
     "The estimator, 50 columns": (speed_tables.estimator, ["", "time", "peers take"]),
     "The paper's methods in time": (speed_tables.paper_times, ["", "AUROC", "score", "fit"]),
