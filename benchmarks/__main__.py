@@ -27,7 +27,7 @@ DETECTION = [
     "additions",
     "headline",
 ]
-OTHERS = ["speed", "export", "cluster", "cuda"]
+OTHERS = ["speed", "export", "cluster", "cuda", "overlay"]
 
 
 def main() -> None:
