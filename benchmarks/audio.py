@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
+from sklearn.metrics import roc_auc_score
 from torch import Tensor, nn
 
-from benchmarks.harness import Run
+from benchmarks.harness import Run, show
 from benchmarks.model_methods import Observed, fit_gram, recording
 from benchmarks.model_suites import Subject, Suite
 from benchmarks.results import Results, show_suites
@@ -83,9 +84,34 @@ def subject(run: Run, by_fold: bool) -> Subject:
     return made
 
 
+@torch.no_grad()
+def countings(run: Run, by_fold: bool) -> list[list]:
+    """The AUROC of the paper's count on the outputs of the convolutions, for each way to treat time."""
+    made, rows = subject(run, by_fold), []
+    train, test, odd = (
+        torch.cat([batch["input"] for batch in made.batches(name)]) for name in ("train", "test", "odd")
+    )
+    clips, is_odd = torch.cat([test, odd]), np.arange(len(test) + len(odd)) >= len(test)
+    for title, model in (("trained", made.model), ("untrained", tcn(1, 9, 64, 32).eval())):
+        counts = np.zeros((2, 2, len(clips)))
+        for layer in (module for module in model.modules() if isinstance(module, nn.Conv1d)):
+            seen: list[np.ndarray] = []
+            with layer.register_forward_hook(lambda _, __, output, seen=seen: seen.append(output.numpy().copy())):
+                model(train), model(clips)
+            for at, (known, new) in enumerate(([values.max(2, keepdims=True) for values in seen], seen)):
+                low, high = np.quantile(known, [[0.01, 0.001], [0.99, 0.999]], axis=(0, 2))[:, :, None, :, None]
+                counts[at] += ((new < low) | (new > high)).sum((2, 3))
+        rows.append([title, *(roc_auc_score(is_odd, count) for count in counts.reshape(4, -1))])
+    return [*rows, ["the loudest sample alone", roc_auc_score(is_odd, clips.abs().amax((1, 2))), None, None, None]]
+
+
 def main(run: Run) -> None:
     found = {
         f"audio, {title}": subject(run, title == "split by fold").judge(run, SUITE, Results(), half)
         for half, title in run.halved(["random split", "split by fold"])
     }
     show_suites(run, "UrbanSound", found)
+    header = [f"{way}, σ = {tail}" for way in ("maximum over time", "each step") for tail in (0.01, 0.001)]
+    for _, by_fold in run.halved([False, True]):
+        if rows := run.cached(("audio countings", by_fold), countings, run, by_fold):
+            show(f"The paper's count, {'split by fold' if by_fold else 'random split'}", ["", *header], rows)
