@@ -1,27 +1,18 @@
-PYTHON ?= python3
+# ONNX Runtime and Ray have no build for a newer Python yet.
+PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
 # Installing skips bytecode, which is quick, so each module must be free to cache its own.
 unexport PYTHONDONTWRITEBYTECODE
 # The two test processes share the cores, so idle threads must not spin.
 SHARING := OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1
 
-.PHONY: demo test test-lowest lint
+.PHONY: demo test lint
 
 demo: .venv/has-torch
 	$(BIN)/rangead demo
 
 test: .venv/has-dev
 	$(SHARING) $(BIN)/pytest -n 2 --dist loadfile
-
-# The same tests, with every dependency at the lower bound that pyproject.toml gives it.
-test-lowest: .venv-lowest/ready
-	$(SHARING) .venv-lowest/bin/pytest -n 2 --dist loadfile
-
-.venv-lowest/ready: pyproject.toml
-	$(PYTHON) -m venv .venv-lowest
-	grep -oE '"[a-z0-9-]+(\[[a-z]+\])?>=[0-9.]+' $< | sed -E 's/"|\[.*\]//g; s/>=/==/' > .venv-lowest/bounds.txt
-	.venv-lowest/bin/pip install --quiet --no-compile --constraint .venv-lowest/bounds.txt --editable ".[test]"
-	touch $@
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .

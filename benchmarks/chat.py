@@ -127,7 +127,10 @@ def topic(reader: Reader, name: str) -> dict[str, Any]:
     odd = [row["text"] for row in tests if row["label"] not in intents][: most or OFF_TOPIC]
     sets = reader.features(list(map(chat, training)), True), *(reader.features([*map(chat, s)]) for s in (normal, odd))
     detectors, rows = zip(*(reader.judged(*sets, seed) for seed in run.seeds), strict=True)
-    changed = {what: reader.features([*map(change, normal[:CHANGED], training)]) for what, change in CHANGES.items()}
+    changed = {
+        what: reader.features([*map(change, normal[:CHANGED], training, strict=False)])
+        for what, change in CHANGES.items()
+    }
     alarms = {what: np.mean([each.judge(seen).is_anomaly for each in detectors]) for what, seen in changed.items()}
     methods = {"rangead": rows} | {peer: [row] for peer, row in reader.peers(training, normal, odd).items()}
     return {"methods": methods, "alarms": {"as at fit": mean_of(rows)["false alarms"]} | alarms}

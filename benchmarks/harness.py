@@ -7,11 +7,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import rangead
 
-Item = TypeVar("Item")
 # Defaults are chosen on the tasks in even places of a sorted suite, and reported on the others.
 HALVES = ("tuning", "reported")
 
@@ -21,7 +20,7 @@ def digest(*parts: object) -> str:
 
 
 OUR_CODE = "rangead-" + digest([path.read_bytes() for path in sorted(Path(rangead.__file__).parent.rglob("*.py"))])
-PEERS_CODE = "peers-" + digest(*map(version, ("pyod", "pytorch-ood", "scikit-learn", "torch")))
+PEERS = ("pyod", "pytorch-ood", "scikit-learn", "torch")
 
 
 @dataclass(frozen=True)
@@ -36,15 +35,15 @@ class Run:
     code: str = OUR_CODE
 
     @property
-    def of_peers(self) -> "Run":
+    def of_peers(self) -> Run:
         """For results that outlive a change to rangead."""
-        return replace(self, code=PEERS_CODE)
+        return replace(self, code="peers-" + digest(*map(version, PEERS)))
 
     @property
     def seeds(self) -> range:
         return range(1 if self.quick else 3)
 
-    def halved(self, suite: Iterable[Item]) -> Iterator[tuple[str, Item]]:
+    def halved[Item](self, suite: Iterable[Item]) -> Iterator[tuple[str, Item]]:
         """The tasks of a sorted suite that this run is for, each with its half."""
         return ((HALVES[at % 2], task) for at, task in enumerate(suite) if HALVES[at % 2] in self.halves)
 

@@ -28,7 +28,7 @@ class Share:
     high: float
 
     @staticmethod
-    def of(flagged: int, total: int, clumping: float = 1) -> "Share":
+    def of(flagged: int, total: int, clumping: float = 1) -> Share:
         """Clopper and Pearson's interval. Flags that come in clumps count for as many fewer."""
         from scipy.stats import beta
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Any, ClassVar, Generic, Self, Unpack
+from typing import Any, ClassVar, Self, Unpack
 
 import numpy as np
 
-from rangead.detector import Array, Detector, Features, Report
+from rangead.detector import Detector, Features, Report
 from rangead.evaluation import Evaluation, evaluate
 from rangead.explanations import Explanation, Reason, blame
 from rangead.fitting import (
@@ -28,7 +28,7 @@ class NotFittedError(ValueError, AttributeError):
     """The guard is used before its `fit`."""
 
 
-class Guard(Generic[Array]):
+class Guard[Array]:
     """The base of every monitor, and of `ImageGuard`, `RangeAD` and `SeriesDetector`."""
 
     _not_fitted: ClassVar[type[Exception]] = NotFittedError

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -13,12 +13,11 @@ from rangead.faults import Trial
 from rangead.kernels.threads import default_threads
 
 # Has a length, and gives some of its inputs for a slice, a mask or a list of numbers.
-Batch = TypeVar("Batch", bound=Any)
 # Relative slack on each border: a float32 value's last bits change with the batch it comes in.
 ROUNDING = 1e-5
 
 
-class Source(ABC, Generic[Batch]):
+class Source[Batch: Any](ABC):
     """Turns a user's data into Features."""
 
     kind: ClassVar[str]  # as a saved file names it

@@ -106,7 +106,11 @@ def test_a_file_that_cannot_be_read_is_flagged_with_the_reason(cli):
     cli("score", "guard", "new", "-o", "scores.parquet", "--masks", "masks")
     table = pl.read_parquet("scores.parquet").filter(folder="new")
     reasons = ["truncated", "175 million pixels", "several frames", "format that is not supported"]
-    assert table["is_anomaly"].all() and all(map(str.__contains__, table["reasons"], reasons)) and len(table) == 4
+    assert (
+        table["is_anomaly"].all()
+        and all(map(str.__contains__, table["reasons"], reasons, strict=True))
+        and len(table) == 4
+    )
     cli("report", "guard", "new", "-o", "report.html")
     assert "several frames" in Path("report.html").read_text()
     assert "at least 5 images" in cli("fit", "new/good", "-o", "guard", code=1).err

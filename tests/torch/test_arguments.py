@@ -1,5 +1,7 @@
 """Fit, score and a live call give the model the same tensors."""
 
+from typing import TYPE_CHECKING
+
 import pytest
 import torch
 from models import Lambda, Pair, assert_same_report, hugging_face, mlp, texts
@@ -8,6 +10,9 @@ from torch.utils.data import TensorDataset
 
 import rangead
 from rangead.torch.batches import Feeder
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 def pairs(rows):
@@ -19,6 +24,14 @@ def test_an_optional_second_input_is_used(form):
     monitor, new = rangead.fit(Pair(), form(*pairs(600))), pairs(300)
     assert monitor(*new)[1].is_anomaly.sum() < 15
     assert_same_report(monitor.score(form(*new)), monitor(new[0], b=new[1])[1])
+
+
+def test_annotations_may_be_for_a_type_checker_alone():
+    class Annotated(Pair):
+        def forward(self, a: Tensor, b: Tensor | None = None) -> Tensor:
+            return super().forward(a, b)
+
+    assert rangead.fit(Annotated(), pairs(200))(torch.full((1, 4), 99.0), torch.zeros(1, 4))[1].is_anomaly.all()
 
 
 def test_one_number_for_each_input_may_be_a_label_or_not():

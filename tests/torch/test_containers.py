@@ -49,8 +49,8 @@ def test_containers(form, given_as):
     model = Lambda(lambda self, x: self.net(read(x)), net=mlp())
     data = {
         "whole": pack(first, second),
-        "batches": list(map(pack, first.split(50), second.split(50))),
-        "dataset": Items(list(map(pack, first, second))),
+        "batches": list(map(pack, first.split(50), second.split(50), strict=True)),
+        "dataset": Items(list(map(pack, first, second, strict=True))),
     }
     guard, x = rangead.fit(model, data[given_as]), pack(first[:3], second[:3] + torch.tensor([[0], [20], [0]]))
     output, report = guard(x)

@@ -75,7 +75,7 @@ def test_output_is_untouched_and_garbage_stands_out(name, method):
     assert report.score[30:].min() > report.score[:30].quantile(0.8)
     assert_same_report(monitor(x[-1:])[1], report[-1:])
     monitor.close()
-    assert all(map(torch.equal, tree_leaves(output), tree_leaves(model(x))))
+    assert all(map(torch.equal, tree_leaves(output), tree_leaves(model(x)), strict=True))
 
 
 @pytest.mark.parametrize(

@@ -111,9 +111,7 @@ class App:
 
         with ExitStack() as detours:
             for module in self.sorters:
-                detours.enter_context(
-                    detour(module, "preprocess" if hasattr(module, "preprocess") else "tokenize", noted)
-                )
+                detours.enter_context(detour(module, "preprocess", noted))
             yield read
 
     def _is_tensors(self, value: Any) -> bool:

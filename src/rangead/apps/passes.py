@@ -37,7 +37,7 @@ class Inputs:
     def __len__(self) -> int:
         return len(self.chunks)
 
-    def __getitem__(self, rows: Any) -> "Inputs":
+    def __getitem__(self, rows: Any) -> Inputs:
         return Inputs([self.chunks[row] for row in np.arange(len(self))[rows]])
 
     def features(self, layout: Layout) -> Features:

@@ -24,7 +24,7 @@ def _open(
     no_header: bool = Option(False, "--no-header", help="The first row is data. Columns go by position."),
     skip_lines: int = Option(0, min=0, help="So many lines at the top are no part of the table."),
     multiline: bool = Option(False, "--multiline", help="Quoted cells span lines, even where those look like rows."),
-) -> "TableFile":
+) -> TableFile:
     from rangead.files import Spelling, TableFile
 
     return TableFile(

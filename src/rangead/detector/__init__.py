@@ -8,7 +8,7 @@ from rangead.detector.fusion import Fusion
 from rangead.detector.grids import NUMPY_GRIDS, Grids
 from rangead.detector.lengths import Lengths
 from rangead.detector.packed import Packed
-from rangead.detector.report import Array, PositionReport, Report, TokenReport
+from rangead.detector.report import PositionReport, Report, TokenReport
 from rangead.detector.taps import Layout, Skipped, Tap
 from rangead.detector.threshold import Threshold
 from rangead.detector.views import View

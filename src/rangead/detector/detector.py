@@ -29,7 +29,7 @@ UNCALIBRATED = Threshold(np.zeros(1, np.float32), 0.0)
 class Localizer:
     """Judges each patch of an input. Its detector's threshold is for the highest score in an input's map."""
 
-    detector: "Detector"
+    detector: Detector
     blur: float = 0.6  # of the map, in patches
     power: float = 8.0  # the input's penalty is a mean of its patches' under this power, so the few highest decide
 

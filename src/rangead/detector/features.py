@@ -22,7 +22,7 @@ class Patches(NamedTuple):
     def rows(self) -> np.ndarray:
         return self.values.reshape(-1, self.values.shape[2]) if self.real is None else self.values[self.real]
 
-    def singles(self) -> "list[Patches]":
+    def singles(self) -> list[Patches]:
         """Copies, so that one that is kept does not keep its batch."""
         real = [None] * len(self.values) if self.real is None else self.real[:, None]
         return [Patches(rows[None].copy(), kept, *self[2:]) for rows, kept in zip(self.values, real, strict=True)]
@@ -49,14 +49,14 @@ class Features:
     def __len__(self) -> int:
         return len(self.values if self.kept is None else self.kept)
 
-    def __getitem__(self, inputs: np.ndarray) -> "Features":
+    def __getitem__(self, inputs: np.ndarray) -> Features:
         """Those for which `inputs` is true, without the output."""
         kept, lengths = (part if part is None else part[inputs] for part in (self.kept, self.lengths))
         patches = self.patches and list(compress(self.patches, inputs))
         return Features(self.values[inputs[self.owners]], kept, lengths, None, patches)
 
     @staticmethod
-    def join(parts: "list[Features]") -> "Features":
+    def join(parts: list[Features]) -> Features:
         """The inputs of all, with their rows in the first positions."""
         counts, kept, lengths = np.concatenate([np.bincount(p.owners, minlength=len(p)) for p in parts]), None, None
         if parts[0].kept is not None:

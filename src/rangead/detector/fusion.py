@@ -35,7 +35,7 @@ class Fusion:
             raise ValueError("the fusion's arrays do not fit together")
 
     @staticmethod
-    def blank(weights: np.ndarray, power: float = 1) -> "Fusion":
+    def blank(weights: np.ndarray, power: float = 1) -> Fusion:
         """Every score is 0, until the curves are learnt."""
         ones = np.ones((1, len(weights)), np.float32)
         return Fusion(

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from rangead.detector.fusion import Fusion
-from rangead.detector.report import Array, Report
+from rangead.detector.report import Report
 from rangead.detector.taps import Layout
 from rangead.detector.threshold import Threshold
 from rangead.detector.views import View
@@ -64,7 +64,7 @@ class Packed:
         # A multiplication in registers costs about a quarter of reading a value.
         self.work = layout.size + sum(view.matrix.size + view.ramps.size for view in views) // 8
 
-    def judge(
+    def judge[Array](
         self,
         values: np.ndarray,
         threads: Callable[[], int],

@@ -2,18 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
-from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from rangead.kernels.packing import PACKING, Buffer, report_buffer
 
-Array = TypeVar("Array")
-Other = TypeVar("Other")
-
 
 @dataclass(eq=False)
-class Report(Generic[Array]):
+class Report[Array]:
     """One entry per input: tensors for a PyTorch model, NumPy arrays otherwise.
 
     Attributes:
@@ -38,18 +35,18 @@ class Report(Generic[Array]):
     def __getitem__(self, rows: Any) -> Self:
         return type(self)(*(values[rows] for values in self.__getstate__().values()))
 
-    def map(self, convert: Callable[[Array], Other]) -> "Report[Other]":
+    def map[Other](self, convert: Callable[[Array], Other]) -> Report[Other]:
         """A report with `convert` applied to each field."""
         cls: Any = type(self)
         return cls(*map(convert, self.__getstate__().values()))
 
-    def read_as(self, convert: Callable[[np.ndarray], Other]) -> "Report[Other]":
+    def read_as[Other](self, convert: Callable[[np.ndarray], Other]) -> Report[Other]:
         """As `map` on a NumPy report. One that is still packed converts only the fields that get read."""
         if packed := vars(self).get("_packed"):
             return Report.packed(packed[0], packed[1], packed[2], convert)
         return self.numpy().map(convert)
 
-    def numpy(self) -> "Report[np.ndarray]":
+    def numpy(self) -> Report[np.ndarray]:
         """The same report as NumPy arrays. For tensors on a GPU this waits for the device."""
         return self.map(lambda field: np.asarray(field.cpu() if hasattr(field, "cpu") else field))
 
@@ -59,14 +56,14 @@ class Report(Generic[Array]):
         return {name: np.ma.masked_invalid(values).tolist() for name, values in arrays}
 
     @staticmethod
-    def packed(buffer: Buffer, rows: int, layers: int, convert: Callable[[np.ndarray], Other]) -> "Report[Other]":
+    def packed[Other](buffer: Buffer, rows: int, layers: int, convert: Callable[[np.ndarray], Other]) -> Report[Other]:
         """Of a `report_buffer`. Each field becomes an array when it is first read."""
         report = object.__new__(Report)
         report.__dict__["_packed"] = buffer, rows, layers, convert
         return report
 
     @staticmethod
-    def join(reports: "Sequence[Report[Any]]", layers: int) -> "Report[np.ndarray]":
+    def join(reports: Sequence[Report[Any]], layers: int) -> Report[np.ndarray]:
         """One NumPy report from those of several batches, without the scores of single tokens."""
         blank = Report.packed(report_buffer(0, layers), 0, layers, np.asarray)
         parts = [vars(report.numpy()).values() for report in (*reports, blank)]
@@ -93,7 +90,7 @@ class Report(Generic[Array]):
 
 
 @dataclass(eq=False)
-class TokenReport(Report[Array]):
+class TokenReport[Array](Report[Array]):
     """A Report for each sequence, and `[sequence, token]` arrays.
 
     Attributes:
@@ -106,12 +103,12 @@ class TokenReport(Report[Array]):
 
     if TYPE_CHECKING:
 
-        def map(self, convert: Callable[[Array], Other]) -> "TokenReport[Other]": ...
-        def numpy(self) -> "TokenReport[np.ndarray]": ...
+        def map[Other](self, convert: Callable[[Array], Other]) -> TokenReport[Other]: ...
+        def numpy(self) -> TokenReport[np.ndarray]: ...
 
 
 @dataclass(eq=False)
-class PositionReport(Report[Array]):
+class PositionReport[Array](Report[Array]):
     """A Report with a map of each input, as `[input, height, width]` or `[input, step]`.
 
     Attributes:
@@ -125,8 +122,8 @@ class PositionReport(Report[Array]):
 
     if TYPE_CHECKING:
 
-        def map(self, convert: Callable[[Array], Other]) -> "PositionReport[Other]": ...
-        def numpy(self) -> "PositionReport[np.ndarray]": ...
+        def map[Other](self, convert: Callable[[Array], Other]) -> PositionReport[Other]: ...
+        def numpy(self) -> PositionReport[np.ndarray]: ...
 
 
 def stacked(maps: Sequence[np.ndarray], filler: float) -> np.ndarray:

@@ -25,7 +25,7 @@ class Tap:
         if not 0 < self.width <= self.channels or self.averaged > self.pooled:
             raise ValueError(f"{self.name} cannot watch {self.width} of {self.channels} channels")
 
-    def plain(self) -> "Tap":
+    def plain(self) -> Tap:
         """Without what a subclass adds about where it lies."""
         return Tap(self.name, self.channels, self.width, self.pooled, self.averaged, self.role)
 

@@ -76,7 +76,7 @@ class CellReader:
     def mark(self) -> str:
         return self.decimal or self.spelling.usual_decimal or "."
 
-    def told(self, stated: Spelling) -> "CellReader":
+    def told(self, stated: Spelling) -> CellReader:
         """With what the user says of one file."""
         self.decimal, self.timezone = stated.decimal or self.decimal, stated.timezone or self.timezone
         self.day_first = self.day_first if stated.day_first is None else stated.day_first

@@ -21,7 +21,7 @@ class Held:
     peaks: list[float] = field(default_factory=list)  # the highest score in each one's map, if there are maps
 
     @staticmethod
-    def of(table: np.ndarray) -> "Held":
+    def of(table: np.ndarray) -> Held:
         checked = table[np.isfinite(table[:, 0])]
         return Held(checked[:, :-1], np.ones(len(checked), int), checked[:, -1], len(table) - len(checked))
 
@@ -31,7 +31,7 @@ class Held:
         return np.vstack([np.column_stack([self.penalties, self.lengths]), outright], dtype=np.float32)
 
     @staticmethod
-    def join(parts: Sequence["Held"], turns: Sequence["Held"] = ()) -> "Held":
+    def join(parts: Sequence[Held], turns: Sequence[Held] = ()) -> Held:
         """A turn in which a table came out with other views than in the first is left out."""
         turns = [turn for turn in turns if turn.penalties.shape[1] == parts[0].penalties.shape[1]]
         penalties, rows, lengths, outright, _, peaks = zip(

@@ -37,7 +37,7 @@ class Sample:
         if self._held > self.size + self.size // 4:  # the slack lets this run rarely
             self.shrink(self.size, release)
 
-    def merge(self, other: "Sample", release: Release | None = None) -> "Sample":
+    def merge(self, other: Sample, release: Release | None = None) -> Sample:
         seen = self.seen + other.seen
         for part, numbers in other.parts:
             self.add(part, numbers, release)

@@ -78,11 +78,11 @@ class Settings:
             raise ValueError(f'borders="{self.borders}" takes factor, not quantile.')
 
     @classmethod
-    def of(cls, options: Mapping[str, Any]) -> "Settings":
+    def of(cls, options: Mapping[str, Any]) -> Settings:
         _check_names(options, Options)
         return cls(**{"method_name" if name == "method" else name: options[name] for name in options})
 
-    def with_threshold(self, options: Mapping[str, Any]) -> "Settings":
+    def with_threshold(self, options: Mapping[str, Any]) -> Settings:
         """With another kind of threshold, if one is asked for. A confidence alone keeps the rate."""
         _check_names(options, ThresholdOptions)
         given = {name: value for name, value in options.items() if value is not None}
@@ -90,7 +90,7 @@ class Settings:
             given.setdefault("false_alarm_rate", self.false_alarm_rate)
         return replace(self.without_threshold(), **given) if given else self
 
-    def without_threshold(self) -> "Settings":
+    def without_threshold(self) -> Settings:
         return replace(self, false_alarm_rate=None, confidence=None, neuron_fraction=None, contamination=None)
 
     @property

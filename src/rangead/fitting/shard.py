@@ -76,7 +76,7 @@ class Shard:
         else:
             self._learn(source, part, numbers)
 
-    def merge(self, source: Source[Any], other: "Shard") -> "Shard":
+    def merge(self, source: Source[Any], other: Shard) -> Shard:
         self.unusable += other.unusable
         for state, theirs in zip(self.states, other.states, strict=True):
             state.merge(theirs)

@@ -30,7 +30,7 @@ class Split:
     held_out: np.ndarray
     takes_turns: bool = False
 
-    def turns(self, settings: Settings, eligible: int | None = None) -> Iterator["Split"]:
+    def turns(self, settings: Settings, eligible: int | None = None) -> Iterator[Split]:
         """Further splits, each of which holds out as many other inputs, from the first `eligible` training ones."""
         size, wanted = len(self.held_out), max(ENOUGH_HELD_OUT, rows_needed(settings))
         if self.takes_turns:

@@ -31,7 +31,7 @@ class FitState:
         self.seen += len(rows)
         self._store(rows, numbers)
 
-    def merge(self, other: "FitState") -> None:
+    def merge(self, other: FitState) -> None:
         self.seen += other.seen
         self._keep_extremes(other._tails)
         self._store(other._rows[: other._filled], other._numbers[: other._filled])

@@ -9,10 +9,9 @@ A type is a Python type, an Array, a record's name, a set of choices, `[type]` o
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields
-from typing import Any, TypeVar
+from typing import Any
 
 VERSION = 2
-Class = TypeVar("Class", bound=type[Any])
 
 
 @dataclass(frozen=True)
@@ -138,7 +137,7 @@ KINDS: dict[str, dict[str, Any]] = {
 CLASSES: dict[str, type] = {}
 
 
-def stored(record: str) -> Callable[[Class], Class]:
+def stored[Class: type[Any]](record: str) -> Callable[[Class], Class]:
     def bind(cls: Class) -> Class:
         if len(fields(cls)) != len(RECORDS[record]):
             raise TypeError(f"{cls.__name__} needs a field for each key of the record {record!r}.")

@@ -5,12 +5,13 @@ must never follow today's.
 """
 
 import hashlib
-import inspect
 import re
 import unicodedata
 from typing import Any
 
 import numpy as np
+
+from rangead.support.signatures import parameters_of
 
 Record = dict[str, Any]
 Arrays = dict[str, np.ndarray]
@@ -171,7 +172,7 @@ def _mask_readers(modules: dict[str, Any]) -> dict[str, Record]:
         stack = classes & {"TransformerEncoder", "TransformerDecoder", "PreTrainedModel"}
         inside = any(name.startswith(f"{outer}.".lstrip(".")) for outer in readers)
         if "ScriptModule" not in classes and (stack or not inside):
-            known = [n for n in inspect.signature(type(module).forward).parameters if n in MASK_NAMES]
+            known = [n for n in parameters_of(type(module).forward) if n in MASK_NAMES]
             if known:
                 readers[name] = _mask(name, known[0], known[0] != "attention_mask")
     return readers

@@ -30,7 +30,7 @@ class Photos:
     def __len__(self) -> int:
         return len(self.paths)
 
-    def __getitem__(self, rows: Any) -> "Photos":
+    def __getitem__(self, rows: Any) -> Photos:
         rows = np.arange(len(self))[rows]
         return Photos([self.paths[row] for row in rows], self.pixels[rows], [self.problems[row] for row in rows])
 

@@ -132,20 +132,20 @@ class _Lanes:
     def __init__(self, builder: Any, vector: Any) -> None:
         self.builder, self.vector = builder, vector
 
-    def __sub__(self, other: "_Lanes") -> "_Lanes":
+    def __sub__(self, other: _Lanes) -> _Lanes:
         return _Lanes(self.builder, self.builder.fsub(self.vector, other.vector))
 
-    def __mul__(self, other: "_Lanes") -> "_Lanes":
+    def __mul__(self, other: _Lanes) -> _Lanes:
         return _Lanes(self.builder, self.builder.fmul(self.vector, other.vector))
 
-    def _pick(self, comparison: str, other: "_Lanes") -> "_Lanes":
+    def _pick(self, comparison: str, other: _Lanes) -> _Lanes:
         first = self.builder.fcmp_ordered(comparison, self.vector, other.vector)
         return _Lanes(self.builder, self.builder.select(first, self.vector, other.vector))
 
-    def minimum(self, other: "_Lanes") -> "_Lanes":
+    def minimum(self, other: _Lanes) -> _Lanes:
         return self._pick("<", other)
 
-    def maximum(self, other: "_Lanes") -> "_Lanes":
+    def maximum(self, other: _Lanes) -> _Lanes:
         return self._pick(">", other)
 
 

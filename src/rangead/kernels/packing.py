@@ -1,11 +1,10 @@
 """The one buffer that the kernels fill: making six arrays takes longer than checking a small model."""
 
 from array import array
-from typing import TypeAlias
 
 import numpy as np
 
-Buffer: TypeAlias = "array[int]"
+type Buffer = "array[int]"
 # A field's type, and where it starts: in bytes for each input, and further ones for each layer.
 PACKING = {
     "count": (np.int64, 0, 0),

@@ -34,7 +34,7 @@ class Conversations:
     def __len__(self) -> int:
         return len(self.items)
 
-    def __getitem__(self, rows: Any) -> "Conversations":
+    def __getitem__(self, rows: Any) -> Conversations:
         return Conversations([self.items[row] for row in np.arange(len(self))[rows]], self.identities[rows])
 
 

@@ -4,7 +4,7 @@ import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,7 +16,6 @@ Conversation = list[Mapping[str, Any]]
 # Goes with a batch's arguments: where each message starts and stops, counted over the real tokens.
 SPANS = "rangead spans"
 SAMPLE = "Guard 12 cafés, then stop."
-Text = TypeVar("Text", str, list[int])
 
 
 def as_conversation(item: Any) -> Conversation:
@@ -73,7 +72,7 @@ class Prompter:
         for row, text in zip(ids, texts, strict=True):
             row[len(row) - len(text) :] = text
         arrays = {"input_ids": np.where(ids < 0, self.padding, ids), "attention_mask": (ids >= 0).astype(np.int64)}
-        spans = torch.tensor(list(map(_span, found[:count], found[count:]))).view(count, 2)
+        spans = torch.tensor(list(map(_span, found[:count], found[count:], strict=False))).view(count, 2)
         return Batch({name: torch.tensor(values, device=device) for name, values in arrays.items()} | {SPANS: spans})
 
     def spans_in(self, ids: Tensor, real: np.ndarray) -> Tensor:
@@ -117,7 +116,7 @@ class Prompter:
         return self.tokenizer(texts, add_special_tokens=not self.has_template)["input_ids"] if texts else []
 
 
-def _shared(first: Text, second: Text) -> Text:
+def _shared[Text: (str, list[int])](first: Text, second: Text) -> Text:
     """What both start with."""
     return first[: next((i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), len(second))]
 

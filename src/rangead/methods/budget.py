@@ -2,13 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TypeVar
 
 import numpy as np
 
 from rangead.detector import Tap
-
-AnyTap = TypeVar("AnyTap", bound=Tap)
 
 
 def share_out(sizes: Sequence[int], budget: int) -> list[int]:
@@ -20,7 +17,7 @@ def share_out(sizes: Sequence[int], budget: int) -> list[int]:
     return shares
 
 
-def prune(taps: Sequence[AnyTap], max_neurons: int | None) -> list[AnyTap]:
+def prune[AnyTap: Tap](taps: Sequence[AnyTap], max_neurons: int | None) -> list[AnyTap]:
     """Keep each tap's leading channels.
 
     Training does not order channels, so these are a fair sample, and the rest is never read.

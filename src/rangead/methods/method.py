@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from rangead.detector import Detector, Layout, Tap
-from rangead.methods.budget import AnyTap, prune
+from rangead.methods.budget import prune
 from rangead.methods.views import typical
 
 # Above any score that finite activations can get, for inputs whose activations are not.
@@ -24,7 +24,7 @@ class Method:
     # More taps than these, or more channels of a pooled one, cost time and add no accuracy.
     most_taps, widest_tap = 6, 2**62
 
-    def choose(self, taps: Sequence[AnyTap], has_head: bool) -> list[AnyTap]:
+    def choose[AnyTap: Tap](self, taps: Sequence[AnyTap], has_head: bool) -> list[AnyTap]:
         """The default taps, from all that can be watched, in running order."""
         if self.watches_inputs:  # the last layer's input and output always stay
             chosen = [*_spread_over_depth(taps[:-2], self.most_taps), *taps[-2:]]
@@ -32,7 +32,7 @@ class Method:
             chosen = _spread_over_depth(taps[:-1] if has_head and taps[1:] else taps, self.most_taps)
         return [replace(t, width=min(t.width, self.widest_tap)) if t.pooled else t for t in chosen]
 
-    def prepare(self, taps: Sequence[AnyTap], max_neurons: int | None) -> tuple[AnyTap, ...]:
+    def prepare[AnyTap: Tap](self, taps: Sequence[AnyTap], max_neurons: int | None) -> tuple[AnyTap, ...]:
         """Chosen taps as this method reads them."""
         pruned = prune(taps, max_neurons)
         return tuple(replace(tap, averaged=self.averages and tap.pooled) for tap in pruned)
@@ -65,9 +65,9 @@ def typical_of_tap(values: np.ndarray, layout: Layout) -> np.ndarray:
     return sizes
 
 
-def _spread_over_depth(taps: Sequence[AnyTap], count: int) -> list[AnyTap]:
+def _spread_over_depth[AnyTap: Tap](taps: Sequence[AnyTap], count: int) -> list[AnyTap]:
     """The widest tap of each of `count` stretches of the model; the later one on a tie."""
     if len(taps) <= count:
         return list(taps)
     stretches = np.array_split(np.arange(len(taps)), count)
-    return [taps[max(stretch, key=lambda i: (taps[i].channels, i))] for stretch in stretches]
+    return [taps[max(stretch.tolist(), key=lambda i: (taps[i].channels, i))] for stretch in stretches]

@@ -32,8 +32,8 @@ class Sketch:
     shape: tuple[int, ...]
     digests: tuple[np.ndarray, ...]
 
-    def equals(self, other: "Sketch") -> bool:
-        return self.shape == other.shape and all(map(np.array_equal, self.digests, other.digests))
+    def equals(self, other: Sketch) -> bool:
+        return self.shape == other.shape and all(map(np.array_equal, self.digests, other.digests, strict=True))
 
 
 def sketch(xp: Any, value: Any) -> Sketch:

@@ -30,7 +30,7 @@ class Ragged:
     def __len__(self) -> int:
         return len(self.items)
 
-    def __getitem__(self, rows: Any) -> "Ragged":
+    def __getitem__(self, rows: Any) -> Ragged:
         return Ragged(self.items[row] for row in np.arange(len(self))[rows])
 
 
@@ -42,7 +42,7 @@ class Batch:
     def __len__(self) -> int:
         return len(first_array(self.arguments.values()))
 
-    def __getitem__(self, rows: Any) -> "Batch":
+    def __getitem__(self, rows: Any) -> Batch:
         return self.map(lambda _, array: array[rows])
 
     @property
@@ -68,7 +68,7 @@ class Batch:
         self.map(lambda path, array: found.setdefault(path, array))
         return found
 
-    def map(self, change: Callable[[Path, Any], Any]) -> "Batch":
+    def map(self, change: Callable[[Path, Any], Any]) -> Batch:
         """Apply `change` to each array that has a row for each input."""
         rows = len(self)
 
@@ -77,15 +77,15 @@ class Batch:
 
         return Batch(map_arrays(self.arguments, per_input), self.positional)
 
-    def in_pieces(self, floating: bool) -> Iterator["Batch"]:
+    def in_pieces(self, floating: bool) -> Iterator[Batch]:
         size = batch_rows(self.first.shape, floating)
         return (self[start : start + size] for start in range(0, len(self), size))
 
-    def listed(self) -> "Batch":
+    def listed(self) -> Batch:
         """With each list of like arrays read as one array for each input."""
         return Batch(map_arrays(self.arguments, lambda _, items: Ragged(items), is_list_of_arrays), self.positional)
 
-    def singles(self) -> list["Batch"]:
+    def singles(self) -> list[Batch]:
         return [self[row : row + 1] for row in range(len(self))]
 
 

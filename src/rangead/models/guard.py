@@ -10,7 +10,7 @@ from zlib import crc32
 
 import numpy as np
 
-from rangead.detector import Array, Detector, Features, Report
+from rangead.detector import Detector, Features, Report
 from rangead.explanations import MOST_CORRELATED, Explanation
 from rangead.faults import Trial
 from rangead.fitting import Fitted, Settings, fit_source, known_rows
@@ -97,8 +97,12 @@ class ModelSource(Source[Batch]):
             rows: Any = np.ascontiguousarray(values).reshape(len(values), -1)
             for mask, given in masks[:1] if values.ndim > 1 else ():
                 real = mask.real(np, given.reshape(len(given), -1), partial(np.arange, values.shape[1]))
-                rows = map(getitem, values, real) if real.shape == values.shape[:2] and len(masks) == 1 else rows
-            sums = list(map(crc32, rows, sums))
+                rows = (
+                    map(getitem, values, real, strict=True)
+                    if real.shape == values.shape[:2] and len(masks) == 1
+                    else rows
+                )
+            sums = list(map(crc32, rows, sums, strict=True))
         return np.array(sums)
 
     def column_values(self, batch: Batch) -> np.ndarray | None:
@@ -122,7 +126,7 @@ class ModelSource(Source[Batch]):
         return type(self), (self.model, self.plan)
 
 
-class ModelGuard(Guard[Array]):
+class ModelGuard[Array](Guard[Array]):
     """Call it as you would the model. It returns the model's own output and a `Report`."""
 
     source_type: ClassVar[type[ModelSource]]

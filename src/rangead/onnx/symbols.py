@@ -13,15 +13,15 @@ AXES_AS_INPUT = {"ReduceSum": 13, "ReduceMax": 18, "ReduceMean": 18}
 BLOCKS, WORTH_BLOCKS = 4, 2**18
 
 
-def _binary(op: str, swap: bool = False, result: Any = None) -> Callable[["Symbol", Any], "Symbol"]:
-    def apply(self: "Symbol", other: Any) -> "Symbol":
+def _binary(op: str, swap: bool = False, result: Any = None) -> Callable[[Symbol, Any], Symbol]:
+    def apply(self: Symbol, other: Any) -> Symbol:
         operands = self.xp.alike(self, other)
         return self.xp.node(op, *(operands[::-1] if swap else operands), dtype=result)
 
     return apply
 
 
-def _unary(op: str, result: Any = None) -> Callable[[Any, "Symbol"], "Symbol"]:
+def _unary(op: str, result: Any = None) -> Callable[[Any, Symbol], Symbol]:
     return lambda self, value: self.node(op, value, dtype=result)
 
 
@@ -30,7 +30,7 @@ class Symbol:
 
     __array_ufunc__ = None  # so that `array * symbol` comes here
 
-    def __init__(self, xp: "Builder", name: str, dtype: Any, constant: np.ndarray | None = None) -> None:
+    def __init__(self, xp: Builder, name: str, dtype: Any, constant: np.ndarray | None = None) -> None:
         self.xp, self.name, self.dtype, self.constant = xp, name, np.dtype(dtype), constant
 
     __add__, __radd__ = _binary("Add"), _binary("Add", True)
@@ -43,7 +43,7 @@ class Symbol:
     __eq__: Any = _binary("Equal", result=bool)
     __and__, __or__ = _binary("And"), _binary("Or")
 
-    def __matmul__(self, other: Any) -> "Symbol":
+    def __matmul__(self, other: Any) -> Symbol:
         """A large constant matrix goes in blocks of columns, without the zeros under each block."""
         matrix = other.constant if isinstance(other, Symbol) else None
         if matrix is None or matrix.size < WORTH_BLOCKS:
@@ -54,28 +54,28 @@ class Symbol:
             products.append(self.xp.node("MatMul", self[:, :used], self.xp.constant(block[:used])))
         return self.xp.concatenate(products, axis=1)
 
-    def __floordiv__(self, other: Any) -> "Symbol":
+    def __floordiv__(self, other: Any) -> Symbol:
         return self.xp.node("Floor", self / other)
 
-    def __mod__(self, other: Any) -> "Symbol":
+    def __mod__(self, other: Any) -> Symbol:
         return self - self // other * other
 
     def __ne__(self, other: Any) -> Any:
         return ~(self == other)
 
-    def __neg__(self) -> "Symbol":
+    def __neg__(self) -> Symbol:
         return self.xp.node("Neg", self)
 
-    def __abs__(self) -> "Symbol":
+    def __abs__(self) -> Symbol:
         return self.xp.node("Abs", self)
 
-    def __invert__(self) -> "Symbol":
+    def __invert__(self) -> Symbol:
         return self.xp.node("Not", self)
 
     def __bool__(self) -> bool:
         raise TypeError("A graph cannot branch on a value.")
 
-    def __getitem__(self, index: Any) -> "Symbol":
+    def __getitem__(self, index: Any) -> Symbol:
         """`table[rows]`, `vector[:, None]`, `matrix[:, columns]` and `matrix[:, start:stop]`."""
         if not isinstance(index, tuple):
             return self.xp.node("Gather", self, index)

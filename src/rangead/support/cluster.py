@@ -4,11 +4,10 @@ import logging
 import os
 from collections.abc import Callable
 from functools import reduce
-from typing import Any, TypeVar
+from typing import Any
 
 from rangead.support.extras import require
 
-Result = TypeVar("Result")
 FAN_IN = 4  # results merged by one task; the merge is a tree, so no machine holds them all
 
 
@@ -57,7 +56,7 @@ def workers_for(gpus: float) -> int:
     return max(1, int(resources.get("GPU", 0) / gpus if gpus else resources.get("CPU", 1)))
 
 
-def gather(
+def gather[Result](
     data: Any,
     job: Callable[[Any, int], Result],
     merge: Callable[[Result, Result], Result],

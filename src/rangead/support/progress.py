@@ -2,12 +2,9 @@
 
 import sys
 from collections.abc import Iterable, Iterator, Sized
-from typing import TypeVar
-
-Batch = TypeVar("Batch", bound=Sized)
 
 
-def track(batches: Iterable[Batch], action: str, total: int | None = None) -> Iterator[Batch]:
+def track[Batch: Sized](batches: Iterable[Batch], action: str, total: int | None = None) -> Iterator[Batch]:
     """Yield `batches`, counting their rows on standard error."""
     if not (sys.stderr and sys.stderr.isatty()):
         yield from batches

@@ -49,7 +49,7 @@ class Check:
         fits &= values == np.floor(values) if self.whole else True
         return ~(fits | (np.isnan(values) & self.may_be_missing) | (np.isinf(values) & self.may_be_junk))
 
-    def admitting(self, column: pl.Series, cells: CellReader) -> "Check":
+    def admitting(self, column: pl.Series, cells: CellReader) -> Check:
         """Widened so that these cells pass, unless they are unreadable."""
         values, forms = self._values(column, cells), self.forms
         known = values[np.isfinite(values)]

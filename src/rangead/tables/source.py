@@ -42,7 +42,7 @@ class Rows:
     def __len__(self) -> int:
         return len(self.raw)
 
-    def __getitem__(self, rows: Any) -> "Rows":
+    def __getitem__(self, rows: Any) -> Rows:
         parts = (part if part is None else part[rows] for part in (self.at, self.lengths, self.failed))
         return Rows(self.raw[rows], self.table, *parts)
 

@@ -46,7 +46,7 @@ class TableOptions:
     @classmethod
     def of(
         cls, ignore: Sequence[str], keep: Sequence[str], kinds: Kinds, missing: Missing, *network: Any
-    ) -> "TableOptions":
+    ) -> TableOptions:
         """From the forms in which users give them. `network` are the other fields, in order."""
 
         def several(values: Any) -> tuple[str, ...]:

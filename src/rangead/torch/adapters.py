@@ -67,6 +67,6 @@ def merged(layer: Any) -> nn.Module:
                 twin.unmerge()
             elif not twin.merged:
                 twin.merge()
-    except (NotImplementedError, TypeError, ValueError):
+    except NotImplementedError, TypeError, ValueError:
         return layer
     return twin.get_base_layer()

@@ -25,6 +25,7 @@ from rangead.models.batch import (
 )
 from rangead.models.padding import is_two_valued
 from rangead.support.progress import track
+from rangead.support.signatures import parameters_of
 from rangead.torch.adapters import forward_of
 from rangead.torch.lists import takes_list
 from rangead.torch.model import float_outputs, leading_weight, positional_names, to_numpy, trial
@@ -37,7 +38,7 @@ class Feeder:
 
     def __init__(self, model: nn.Module, arguments: Sequence[str] | None) -> None:
         self.model, self.arguments, self.positional = model, arguments, positional_names(model)
-        parameters = inspect.signature(forward_of(model)).parameters
+        parameters = parameters_of(forward_of(model))
         self.required = sum(parameters[name].default is inspect.Parameter.empty for name in self.positional)
         self.names = list(parameters)
         self.open = any(item.kind is item.VAR_KEYWORD for item in parameters.values())
@@ -148,7 +149,7 @@ class Feeder:
             first, second = (self._outputs(self._placed(given)) for given in (batch, without))
         except Exception:
             return False
-        matters = len(first) != len(second) or not all(map(np.array_equal, first, second))
+        matters = len(first) != len(second) or not all(map(np.array_equal, first, second, strict=True))
         if matters and batch.arguments[name][0].numel() == 1:
             raise ValueError(
                 f"Cannot tell whether the last item of each batch is a label or the model's argument {name!r}. "

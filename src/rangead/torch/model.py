@@ -1,6 +1,5 @@
 """Facts about a PyTorch model."""
 
-import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from rangead.models.batch import Ragged, parts_of
+from rangead.support.signatures import parameters_of
 from rangead.torch.adapters import forward_of
 
 _unwatched = ContextVar("unwatched", default=False)
@@ -76,7 +76,7 @@ def precision(weight: Tensor) -> torch.dtype:
 
 
 def positional_names(module: nn.Module) -> list[str]:
-    parameters = inspect.signature(forward_of(module)).parameters.values()
+    parameters = parameters_of(forward_of(module)).values()
     return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
 
 

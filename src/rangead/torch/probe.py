@@ -1,6 +1,5 @@
 """Running a model on a few samples, to see which of its values can be watched and how."""
 
-import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ from rangead.models.axes import PROBES, SAMPLE_ROWS, Sketch, distinct_samples, s
 from rangead.models.batch import Batch, Ragged
 from rangead.models.padding import Arrays, Seen, digest, find_masks, is_two_valued
 from rangead.models.plan import Mask, ModelTap
+from rangead.support.signatures import parameters_of
 from rangead.torch.adapters import forward_of
 from rangead.torch.frames import TapFrame, Wiring, channels_last
 from rangead.torch.hooks import EMBEDDING, Frame, Hooks, dense
@@ -205,7 +205,7 @@ class _DigestFrame(TapFrame):
 
 
 def _mask_names(module: nn.Module) -> list[str]:
-    return [name for name in inspect.signature(forward_of(module)).parameters if "mask" in name]
+    return [name for name in parameters_of(forward_of(module)) if "mask" in name]
 
 
 @contextmanager

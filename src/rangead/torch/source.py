@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from pkgutil import resolve_name
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -39,7 +39,6 @@ from rangead.torch.weights import NoValuesError, Tripwire, fingerprint, has_weig
 
 # The layers that behave otherwise in training mode.
 _MODAL = nn.modules.batchnorm._NormBase | nn.modules.dropout._DropoutNd | nn.RNNBase | nn.MultiheadAttention
-Found = TypeVar("Found")
 
 
 class TorchSource(ModelSource):
@@ -133,7 +132,7 @@ class TorchSource(ModelSource):
         """Not one that is being looked at already, nor one more step of generating."""
         return not (self.wiring.hooks.are_busy or any(is_cache(value, filled=True) for value in kwargs.values()))
 
-    def alongside(
+    def alongside[Found](
         self, look: Callable[[Any], Found], forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Any, Found | Exception]:
         """Make an app's pass, exactly once, whatever becomes of the `look` that is handed it to make."""

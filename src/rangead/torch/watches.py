@@ -18,7 +18,7 @@ Callback = Callable[[Any], Any]
 OnError = Literal["raise", "log"] | Callable[[Exception], Any]
 KEPT_ERRORS = 100
 
-_local: ContextVar[frozenset["Watch"]] = ContextVar("local watches", default=frozenset())
+_local: ContextVar[frozenset[Watch]] = ContextVar("local watches", default=frozenset())
 
 
 class Watch:
@@ -28,7 +28,7 @@ class Watch:
         errors: The latest errors of the guard and of the callbacks, whether they were raised or not.
     """
 
-    def __init__(self, watches: "Watches", callbacks: Sequence[Callback], on_error: OnError, local: bool) -> None:
+    def __init__(self, watches: Watches, callbacks: Sequence[Callback], on_error: OnError, local: bool) -> None:
         if not callbacks or not all(map(callable, callbacks)):
             raise TypeError("watch takes one or more functions, each of which gets a Report.")
         if on_error not in ("raise", "log") and not callable(on_error):
