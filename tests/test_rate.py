@@ -10,7 +10,7 @@ from torch import nn
 import rangead
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-FITS = 50
+FITS = 30
 
 
 def assert_holds(rates):

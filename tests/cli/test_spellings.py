@@ -52,11 +52,19 @@ def scores(cli, *words):
     return pl.read_parquet("out.parquet")["score"].to_list()
 
 
+@pytest.fixture(scope="module")
+def fitted_once():
+    return {}
+
+
 @pytest.fixture
-def expected(cli):
+def expected(cli, fitted_once):
     Path("clean.csv").write_text(CLEAN)
-    cli("fit", "clean.csv", "-o", "guard")
-    return scores(cli, "guard", "clean.csv")
+    if not fitted_once:
+        cli("fit", "clean.csv", "-o", "guard")
+        fitted_once.update(guard=Path("guard").read_bytes(), scores=scores(cli, "guard", "clean.csv"))
+    Path("guard").write_bytes(fitted_once["guard"])
+    return fitted_once["scores"]
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

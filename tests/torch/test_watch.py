@@ -2,8 +2,10 @@
 
 import asyncio
 import copy
+import logging
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from logging.handlers import BufferingHandler
 
 import pytest
 import torch
@@ -81,8 +83,9 @@ def test_an_async_callback_runs_on_the_loop_and_its_error_arrives(guard):
 
 
 @pytest.mark.parametrize("culprit", ["guard", "callback"])
-def test_no_error_is_lost(guard, culprit, caplog):
-    model, x, handled, reports = guard.model, torch.randn(2, 8), [], []
+def test_no_error_is_lost(guard, culprit, monkeypatch):
+    model, x, handled, reports, log = guard.model, torch.randn(2, 8), [], [], BufferingHandler(9)
+    monkeypatch.setattr(logging.getLogger("rangead"), "handlers", [log])
     if culprit == "guard":
         model[0].bias.data += 1
     callback, error = (fail, KeyError) if culprit == "callback" else (len, ValueError)
@@ -93,7 +96,7 @@ def test_no_error_is_lost(guard, culprit, caplog):
         assert torch.equal(model(x), plain)
     with guard.watch(callback, reports.append, on_error=handled.append):
         assert torch.equal(model(x), plain)
-    assert list(map(type, (*watch.errors, caplog.records[0].exc_info[1], *handled))) == [error] * 3
+    assert list(map(type, (*watch.errors, log.buffer[0].exc_info[1], *handled))) == [error] * 3
     assert len(reports) == (culprit == "callback")
 
 

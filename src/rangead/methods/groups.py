@@ -52,7 +52,7 @@ def bias_of(means: np.ndarray) -> np.ndarray:
 
 
 def group_means(values: np.ndarray, groups: np.ndarray) -> np.ndarray:
-    from scipy.sparse import csr_array
+    from scipy.sparse import csc_array
 
     weights = (1 / np.bincount(groups)[groups]).astype(np.float32)
-    return np.asarray(csr_array((weights, (groups, np.arange(len(groups))))) @ values)
+    return np.asarray(csc_array((weights, groups, np.arange(1 + len(groups)))) @ values)
