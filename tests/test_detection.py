@@ -117,7 +117,7 @@ CASES = [
 def test_each_kind_of_view_helps(view, case, monkeypatch):
     caught = case(np.random.default_rng(0))
     with_it = caught()
-    monkeypatch.setattr(auto, view, lambda *_: plain_view(np.array([[0, 1]]), no_ramps(1), FAR))
+    monkeypatch.setattr(auto, view, lambda *_: plain_view(np.array([[0, 1]]), no_ramps(1), FAR, "fixed"))
     assert with_it >= 0.8 and caught() <= with_it - 0.25
 
 

@@ -66,6 +66,7 @@ def test_texts_keep_their_padding_and_their_ends(fit, name):
     model, seen, normal = hugging_face(name), [], texts(150)
     normal["input_ids"][:, 0] = 1
     guard = fit(model, [normal])
+    guard.report([normal])  # the first data after a fit is tried out on the model
     model.register_forward_pre_hook(lambda _, __, given: seen.append(given), with_kwargs=True)
     assert "one word repeated" in guard.evaluate([normal]).faults and len(seen) == 5
     for given in seen[1:]:

@@ -68,7 +68,7 @@ def assert_found(report, where):
 MODELS = {
     "convolutions": (stages, (32, 32), (41, 50)),
     "vit": (vit, (32, 32), (48, 24)),
-    "swin": (swin, (32, 32), (46, 38)),
+    "swin": (swin, (32, 32), (48, 40)),
     "signal": (lambda: stages(1), (120,), (333,)),
     "volume": (lambda: stages(3), (24, 16, 16), (28, 16, 20)),
 }

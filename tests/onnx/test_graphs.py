@@ -7,7 +7,6 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-import skl2onnx
 import torch
 from models import (
     Pair,
@@ -24,8 +23,6 @@ from models import (
 )
 from onnxruntime.quantization import quantize_dynamic
 from samples import python
-from sklearn.neural_network import MLPClassifier
-from sklearn.tree import DecisionTreeClassifier
 
 import rangead
 
@@ -79,11 +76,35 @@ def test_a_transformer_agrees_with_its_torch_monitor(method, tmp_path):
     assert_same_report(monitor(**new)[1], rangead.fit(model, normal, method=method).score(new), 0.02)
 
 
+# As skl2onnx writes a classifier, with a dict of chances for each input.
+CLASSIFIER = """
+<ir_version: 8, opset_import: ["": 17, "ai.onnx.ml": 1]>
+classifier (float[?, 5] X) => (int64[?] label, seq(map(int64, float)) by_class) {
+    NODES
+    by_class = ai.onnx.ml.ZipMap <classlabels_int64s = [0, 1]> (chances)
+}"""
+SCIKIT_LEARN = {
+    "mlp": """x = Cast <to = 1> (X)  p0 = MatMul(x, w0)  s0 = Add(p0, b0)  h0 = Relu(s0)
+        p1 = MatMul(h0, w1)  s1 = Add(p1, b1)  h1 = Relu(s1)  p2 = MatMul(h1, w2)  chances = Softmax(p2)
+        label = ArgMax <axis = 1, keepdims = 0> (chances)""",
+    "tree": """label, chances = ai.onnx.ml.TreeEnsembleClassifier <
+        classlabels_int64s = [0, 1], nodes_treeids = [0, 0, 0], nodes_nodeids = [0, 1, 2], nodes_featureids = [0, 0, 0],
+        nodes_modes = ["BRANCH_LEQ", "LEAF", "LEAF"], nodes_values = [0.0, 0.0, 0.0], nodes_truenodeids = [1, 0, 0],
+        nodes_falsenodeids = [2, 0, 0], class_treeids = [0, 0], class_nodeids = [1, 2], class_ids = [0, 1],
+        class_weights = [1.0, 1.0]> (X)""",
+}
+
+
 def test_scikit_learn_graphs_from_the_command_line_without_torch(tmp_path):
     rows = torch.randn(300, 5).numpy()
     np.save(tmp_path / "normal.npy", rows)
-    for name, model in (("mlp", MLPClassifier((20, 20), max_iter=5)), ("tree", DecisionTreeClassifier())):
-        onnx.save(skl2onnx.to_onnx(model.fit(rows, (rows[:, 0] > 0) * 1), rows[:1]), tmp_path / f"{name}.onnx")
+    for name, nodes in SCIKIT_LEARN.items():
+        model = onnx.parser.parse_model(CLASSIFIER.replace("NODES", nodes))
+        shapes = {"w0": (5, 20), "b0": (1, 20), "w1": (20, 20), "b1": (1, 20), "w2": (20, 2)} if name == "mlp" else {}
+        model.graph.initializer.extend(
+            onnx.numpy_helper.from_array(torch.randn(shape).numpy(), key) for key, shape in shapes.items()
+        )
+        onnx.save(model, tmp_path / f"{name}.onnx")
     assert assert_guards(tmp_path / "mlp.onnx", rows, tmp_path, method="paper", layers="Relu").neurons == 40
     code = (
         "import sys; from rangead.cli.main import app;"

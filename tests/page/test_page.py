@@ -41,12 +41,14 @@ def show(browser, tmp_path):
 def test_a_table_from_the_command_line(cli, show):
     orders().rename({"city": HOSTILE}).write_csv("normal.csv")
     new = changed(orders(200, seed=1), 6, city=HOSTILE, price="x").rename({"city": HOSTILE})
-    new.with_columns(truth=pl.when(pl.col("price") == "x").then(pl.lit("fraud")).otherwise(pl.lit("ok"))).write_csv(
+    new.with_columns(truth=pl.when(pl.col("price") == "x").then(pl.lit("fraud")).otherwise(pl.lit("fine"))).write_csv(
         "new.csv"
     )
     cli("fit", "normal.csv", "-o", "guard")
     assert "--normal-label" in cli("report", "guard", "new.csv", "-o", "page.html", "--labels", "truth", code=1).err
-    cli("report", "guard", "new.csv", "-o", "page.html", "--labels", "truth", "--normal-label", "OK", "--time-ordered")
+    cli(
+        "report", "guard", "new.csv", "-o", "page.html", "--labels", "truth", "--normal-label", "FINE", "--time-ordered"
+    )
     page = show()
     first = page.locator("article").first.inner_text()
     assert first.startswith("row 7") and f"{HOSTILE} = {HOSTILE}" in first

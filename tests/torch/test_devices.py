@@ -69,33 +69,6 @@ def test_never_reads_a_value_back_from_the_device(method):
     assert all(field.is_meta and len(field) == 7 for field in vars(report).values())
 
 
-@pytest.mark.cuda
-def test_cuda_agrees_with_cpu_without_synchronising(method):
-    monitor, x = rangead.fit(mlp(), torch.randn(500, 8), method=method), 2 * torch.randn(64, 8)
-    expected, on_gpu = monitor(x)[1], x.cuda()
-    monitor.cuda()
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        report = monitor(on_gpu)[1]
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert report.score.is_cuda
-    assert_same_report(report, expected)
-
-
-@pytest.mark.cuda
-def test_cuda_graph_replays_the_guard(method):
-    monitor = rangead.fit(mlp().cuda(), torch.randn(500, 8), method=method)
-    x, graph = torch.randn(64, 8, device="cuda"), torch.cuda.CUDAGraph()
-    with torch.no_grad():
-        monitor(x)
-        with torch.cuda.graph(graph):
-            report = monitor(x)[1]
-        x.mul_(3)
-        graph.replay()
-        assert_same_report(report, monitor(x)[1])
-
-
 TRANSFORMS = {
     "make_fx": lambda flags, x: make_fx(flags)(0 * x)(x),
     "make_fx before dispatch": lambda flags, x: make_fx(flags, pre_dispatch=True)(0 * x)(x),

@@ -185,11 +185,7 @@ def test_wrapped_models_are_refused_or_right():
     model, data = mlp(), torch.randn(100, 8)
     compiled = torch.compile(model, backend="eager")
     compiled(data)
-    for wrapped, cause in (
-        (compiled, "compiled"),
-        (torch.jit.script(model), "TorchScript"),
-        (nn.DataParallel(model), "DataParallel"),
-    ):
+    for wrapped, cause in ((compiled, "compiled"), (nn.DataParallel(model), "DataParallel")):
         with pytest.raises(TypeError, match=cause):
             rangead.fit(wrapped, data)
     assert rangead.fit(model, data)(data * 50)[1].is_anomaly.all()

@@ -175,10 +175,18 @@ def test_unusable_data_is_named(data, message):
         rangead.fit(mlp(), data)
 
 
+@pytest.mark.filterwarnings("ignore:.*use of fork")
 def test_forked_loader_workers_can_score():
     monitor, x = rangead.fit(mlp(width=200), torch.randn(500, 8)), torch.randn(1000, 8)
     threads, expected = torch.get_num_threads(), monitor(x)[1].score
-    loader = DataLoader([x], None, collate_fn=lambda rows: monitor(rows)[1].score, num_workers=1, timeout=120)
+    loader = DataLoader(
+        [x],
+        None,
+        collate_fn=lambda rows: monitor(rows)[1].score,
+        num_workers=1,
+        timeout=120,
+        multiprocessing_context="fork",
+    )
     torch.testing.assert_close(next(iter(loader)), expected, rtol=1e-3, atol=1e-3)
     assert torch.get_num_threads() == threads
 

@@ -1,6 +1,7 @@
 """The options of every command that reads tables."""
 
 import inspect
+from annotationlib import Format
 from collections.abc import Callable
 from functools import partial, wraps
 from pathlib import Path
@@ -11,7 +12,7 @@ from typer import Option
 if TYPE_CHECKING:
     from rangead.files import TableFile
 
-Opener = Callable[[list[Path]], "TableFile"]
+type Opener = Callable[[list[Path]], TableFile]
 
 
 def _open(
@@ -34,7 +35,10 @@ def _open(
 
 def reads_tables(command: Callable[..., None]) -> Callable[..., None]:
     """Gives a command the options of `_open`. Its first parameter becomes an `Opener` that follows them."""
-    its_options, reading = (list(inspect.signature(each).parameters.values())[1:] for each in (command, _open))
+    its_options, reading = (
+        list(inspect.signature(each, annotation_format=Format.FORWARDREF).parameters.values())[1:]
+        for each in (command, _open)
+    )
 
     @wraps(command)
     def run(**given: Any) -> None:

@@ -171,7 +171,7 @@ def _mask_readers(modules: dict[str, Any]) -> dict[str, Record]:
         classes = {cls.__name__ for cls in type(module).__mro__}
         stack = classes & {"TransformerEncoder", "TransformerDecoder", "PreTrainedModel"}
         inside = any(name.startswith(f"{outer}.".lstrip(".")) for outer in readers)
-        if "ScriptModule" not in classes and (stack or not inside):
+        if stack or not inside:
             known = [n for n in parameters_of(type(module).forward) if n in MASK_NAMES]
             if known:
                 readers[name] = _mask(name, known[0], known[0] != "attention_mask")

@@ -61,7 +61,7 @@ def learn_filters(readings: np.ndarray, steps: np.ndarray) -> Filters:
     values, before = (np.ma.masked_invalid(readings[at]) for at in (steps, steps - 1))
     time = (steps - steps.mean()) / steps.std()
     correlation = ((values - values.mean(axis=0)) * time[:, None]).mean(axis=0) / values.std(axis=0)
-    return Filters(abs(values - before).mean(axis=0).filled(0), abs(correlation.filled(0)) > TREND)
+    return Filters(np.ma.filled(abs(values - before).mean(axis=0), 0), abs(correlation.filled(0)) > TREND)
 
 
 def add_wander(raw: np.ndarray, steps: np.ndarray, sensors: int, random: np.random.Generator) -> None:

@@ -6,7 +6,6 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any
 
-import torch
 from torch import nn
 
 from rangead.detector import Skipped
@@ -36,7 +35,7 @@ def discover(
     without: Any = None,
 ) -> tuple[Plan, bool]:
     """The plan for watching `model`, and whether the batch had different samples."""
-    modules = {name: m for name, m in model.named_modules() if not isinstance(m, torch.jit.ScriptModule)}
+    modules = dict(model.named_modules())
     inside = tuple(f"{name}." for name in adapters_of(model))  # merging takes these layers away
     weighted = [n for n, m in modules.items() if _is_weighted(m) and m is not without and not n.startswith(inside)]
     requests = _match(modules, layers)
@@ -54,7 +53,6 @@ def discover(
     if not taps:
         problems = "".join(f"\n  {item.name}: {item.reason}" for item in skipped[:20])
         raise ValueError(f"No layer of this model can be watched. Inputs must have the batch first.{problems}")
-    skipped += [Skipped(name, "TorchScript runs no hooks") for name, _ in model.named_modules() if name not in modules]
     given = [name for name, value in batch.arguments.items() if find_array([value]) is not None]
     adapted, patches = adapted_layers(model), None
     if settings.localize:

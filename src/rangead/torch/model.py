@@ -45,8 +45,6 @@ def check_model(model: Any) -> nn.Module:
         raise TypeError(
             f"Expected a torch.nn.Module, a pipeline or the path of an .onnx file; got {type(model).__name__}."
         )
-    if isinstance(model, torch.jit.ScriptModule):
-        raise TypeError("A TorchScript model runs no hooks. Pass the module it was made from, or an ONNX export.")
     for name, module in model.named_modules():
         where = f"Module {name!r}" if name else "The model"
         if isinstance(module, nn.DataParallel):
