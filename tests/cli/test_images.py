@@ -173,6 +173,8 @@ def test_a_file_of_texts(cli):
     pl.DataFrame({"id": range(100), "message": tiny.sentences(100)}).write_csv("normal.csv")
     assert "--column" in cli("fit", "normal.csv", "--model", model, "-o", "guard", code=1).err
     cli("fit", "normal.csv", "--model", model, "--column", "message", "-o", "guard")
+    Path("blank.txt").write_text("\n")
+    assert "it is empty" in cli("score", "guard", "blank.txt", code=1).err
     assert "of 100 texts" in cli("score", "guard", "normal.csv").err
 
 

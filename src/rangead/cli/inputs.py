@@ -93,14 +93,18 @@ def text_frames(file: TableFile, column: str | None) -> Iterator[tuple[pl.DataFr
 
 def _lines(file: TableFile) -> Iterator[str]:
     for path in file.paths:
+        is_empty = True
         try:
             with rereadable(path) as readable, io.TextIOWrapper(open_bytes(readable), file.encoding) as lines:
                 for line in islice(lines, file.skip_lines, None):
                     text = line.lstrip("\ufeff").strip()
                     file.passed_over["blank"] += not text
+                    is_empty &= not text
                     yield from [text] * bool(text)
         except UnicodeError as error:
             raise ValueError(f"Cannot read {path}: {error}. Save it as UTF-8, or pass --encoding.") from error
+        if is_empty:
+            raise ValueError(f"Cannot read {path}: it is empty.")
 
 
 def _with_verdict(frame: pl.DataFrame, report: Report[np.ndarray]) -> tuple[pl.DataFrame, Report[np.ndarray]]:
