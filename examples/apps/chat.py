@@ -21,7 +21,7 @@ def main(normal: str, new: str, model: str = "HuggingFaceTB/SmolLM2-135M-Instruc
     for text in Path(new).read_text().splitlines():
         messages = [{"role": "system", "content": "You help our customers."}, {"role": "user", "content": text}]
         tokens, report = guard.generate(messages, refuse=True, max_new_tokens=20)
-        reply = tokenizer.decode(tokens[0], skip_special_tokens=True).splitlines()[-1]
+        reply = " ".join(tokenizer.decode(tokens[0], skip_special_tokens=True).rpartition("assistant")[2].split())
         print("UNUSUAL" if report.is_anomaly[0] else reply, text, sep="\t")
 
 
