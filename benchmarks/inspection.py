@@ -25,7 +25,7 @@ from rangead.images.backbones import IMAGENET
 from rangead.images.reading import read_pixels
 
 MODEL, SIDE, TESTED, BATCH = "resnet18.a1_in1k", 224, 200, 4
-# PatchCore's fit grows with the square of the images: on one core it takes 10 minutes for 100, and 40 for 200.
+# PatchCore's fit grows with the square of the images: on one core it takes about 10 minutes for 100.
 TRAINING, FEW, TIMED, BANKED = 100, 10, 50, 200
 
 
@@ -120,22 +120,19 @@ def speed(run: Run) -> list[list[Any]]:
     model, peers = timm.create_model(MODEL, pretrained=True).eval(), ("PatchCore", "PaDiM")
     guards = [rangead.fit(twin(model), training, localize=True), *(fitted_peer(name, training, True) for name in peers)]
     fits = [partial(rangead.fit, twin(model), localize=True), *(partial(fitted_peer, name) for name in peers)]
-    taken = [once(fit, training[:TIMED])[0] for fit in fits]
+    rows = []
+    for part in (training[:TIMED], training[:TRAINING]):
+        ours, *others = (once(fit, part)[0] for fit in fits)
+        rows.append([f"the fit, {len(part)} images", None, duration(ours), *(f"{t / ours:.1f}×" for t in others)])
     with TemporaryDirectory() as folder:
         guards[0].save(path := Path(folder) / "guard")
         sizes = [path.stat().st_size]
     for peer in guards[1:]:
         torch.save({k: v for k, v in peer.state_dict().items() if "feature_extractor" not in k}, file := io.BytesIO())
         sizes.append(file.tell())
-    rows = [
-        [
-            f"the fit, {len(training[:TIMED])} images",
-            None,
-            duration(taken[0]),
-            *(f"{t / taken[0]:.1f}×" for t in taken[1:]),
-        ],
-        ["the file, without the model", None, f"{sizes[0] / 1e6:.1f} MB", *(f"{s / sizes[0]:.1f}×" for s in sizes[1:])],
-    ]
+    rows.append(
+        ["the file, without the model", None, f"{sizes[0] / 1e6:.1f} MB", *(f"{s / sizes[0]:.1f}×" for s in sizes[1:])]
+    )
     for batch in (tests[:1], tests[:16]):
         plain, ours, *others = medians(
             *(partial(call, batch) for call in (model, *guards)), seconds=2 if run.quick else 25
