@@ -10,7 +10,7 @@ from torch import nn
 import rangead
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-FITS = 30
+FITS, TABLE_FITS = 50, 30
 
 
 def assert_holds(rates):
@@ -64,7 +64,7 @@ TABLES = {
 def test_tables(name):
     make, rows, copies = TABLES[name]
     rates = []
-    for seed in range(FITS):
+    for seed in range(TABLE_FITS):
         random = np.random.default_rng(seed)
         guard = rangead.RangeAD(random_state=seed, max_neurons=120).fit(
             make(random, rows)[np.arange(rows).repeat(copies)]
