@@ -5,6 +5,7 @@ import tokenizers
 import torch
 import transformers as hf
 from PIL import Image
+from sentence_transformers import SentenceTransformer
 
 USUAL, FOREIGN = [f"w{i}" for i in range(60)], [f"x{i}" for i in range(8)]
 OTHER_WORDS = "system user assistant hi hello hey thanks thank you please , . ! ? a b".split()  # noqa: SIM905
@@ -83,3 +84,38 @@ def saved(folder, parts):
     for part in parts:
         part.save_pretrained(folder)
     return str(folder)
+
+
+def text_pipeline(task, parts, **options):
+    pipe = hf.pipeline(task, model=parts[0], tokenizer=parts[1], **options)
+    return pipe, pipe, sentences, sentences(2, FOREIGN)
+
+
+def embedder(folder):
+    model = SentenceTransformer(saved(folder, bert(hf.BertModel)))
+    return model, model.encode, sentences, sentences(2, FOREIGN)
+
+
+def detector(_):
+    model, processor = detr()
+    pipe = hf.pipeline("object-detection", model=model, image_processor=processor, threshold=0)
+    return pipe, pipe, lambda count: [photo.resize((48, 40)) for photo in photos(count)], photos(2, 255)
+
+
+def transcriber(_):
+    model, processor = whisper()
+    parts = {"tokenizer": processor.tokenizer, "feature_extractor": processor.feature_extractor}
+    pipe = hf.pipeline("automatic-speech-recognition", model=model, max_new_tokens=3, **parts)
+    return pipe, pipe, clips, clips(2, 0.5)
+
+
+# Each gives what is fitted, the app, a maker of normal inputs, and two anomalies.
+APPS = {
+    "classifier": lambda _: text_pipeline("text-classification", bert()),
+    "tagger": lambda _: text_pipeline("token-classification", bert(hf.BertForTokenClassification)),
+    "zero-shot": lambda _: text_pipeline("zero-shot-classification", bert(), candidate_labels=["a", "b", "hi"]),
+    "writer": lambda _: text_pipeline("text-generation", llama(), max_new_tokens=3, do_sample=False),
+    "embedder": embedder,
+    "detector": detector,
+    "transcriber": transcriber,
+}

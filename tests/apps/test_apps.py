@@ -12,48 +12,12 @@ import torch
 import transformers as hf
 from models import assert_same_report, hooks_on
 from scipy.io import wavfile
-from sentence_transformers import SentenceTransformer
-from tiny_apps import FOREIGN, clips, photos, sentences
+from tiny_apps import APPS, FOREIGN, clips, embedder, photos, sentences, text_pipeline
 
 import rangead
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "apps"
 pytestmark = pytest.mark.filterwarnings("ignore")
-
-
-def text_pipeline(task, parts, **options):
-    pipe = hf.pipeline(task, model=parts[0], tokenizer=parts[1], **options)
-    return pipe, pipe, sentences, sentences(2, FOREIGN)
-
-
-def embedder(folder):
-    model = SentenceTransformer(tiny.saved(folder, tiny.bert(hf.BertModel)))
-    return model, model.encode, sentences, sentences(2, FOREIGN)
-
-
-def detector(_):
-    model, processor = tiny.detr()
-    pipe = hf.pipeline("object-detection", model=model, image_processor=processor, threshold=0)
-    return pipe, pipe, lambda count: [photo.resize((48, 40)) for photo in photos(count)], photos(2, 255)
-
-
-def transcriber(_):
-    model, processor = tiny.whisper()
-    parts = {"tokenizer": processor.tokenizer, "feature_extractor": processor.feature_extractor}
-    pipe = hf.pipeline("automatic-speech-recognition", model=model, max_new_tokens=3, **parts)
-    return pipe, pipe, clips, clips(2, 0.5)
-
-
-# Each gives what is fitted, the app, a maker of normal inputs, and two anomalies.
-APPS = {
-    "classifier": lambda _: text_pipeline("text-classification", tiny.bert()),
-    "tagger": lambda _: text_pipeline("token-classification", tiny.bert(hf.BertForTokenClassification)),
-    "zero-shot": lambda _: text_pipeline("zero-shot-classification", tiny.bert(), candidate_labels=["a", "b", "hi"]),
-    "writer": lambda _: text_pipeline("text-generation", tiny.llama(), max_new_tokens=3, do_sample=False),
-    "embedder": embedder,
-    "detector": detector,
-    "transcriber": transcriber,
-}
 
 
 @pytest.mark.parametrize("name", APPS)

@@ -14,7 +14,6 @@ import torch
 import torchvision
 import transformers as hf
 from models import Encoder, assert_same_report, cnn, hugging_face, mlp, stages, texts
-from sentence_transformers import SentenceTransformer
 from torch import nn
 
 import rangead
@@ -76,6 +75,16 @@ def test_a_guard_moves_either_way(name, method, tmp_path, exact):
         if options and method == "auto":
             torch.testing.assert_close(report.position_score.cpu(), expected.position_score, rtol=0, atol=5e-3)
     assert_same_report(on_cpu.to(GPU)(**on_gpu(batch))[1], report)
+
+
+def test_cuda_agrees_with_cpu_without_synchronising(method):
+    monitor, x = rangead.fit(mlp(), torch.randn(500, 8), method=method), 2 * torch.randn(64, 8)
+    expected, moved = monitor(x)[1], x.cuda()
+    monitor.cuda()
+    with never_waiting():
+        report = monitor(moved)[1]
+    assert report.score.is_cuda
+    assert_same_report(report, expected)
 
 
 @pytest.mark.parametrize("name", ["mlp", "cnn", "maps"])
@@ -176,41 +185,14 @@ def test_compiled_code_gives_the_same_verdict():
     assert_same_report(torch.compile(guard, fullgraph=True)(x)[1], guard(x)[1], 2e-2)
 
 
-def transcriber(_):
-    model, processor = tiny.whisper()
-    parts = {"tokenizer": processor.tokenizer, "feature_extractor": processor.feature_extractor}
-    return hf.pipeline("automatic-speech-recognition", model=model, max_new_tokens=3, device=GPU, **parts)
-
-
-def detector(_):
-    model, processor = tiny.detr()
-    return hf.pipeline("object-detection", model=model, image_processor=processor, device=GPU)
-
-
-def classifier(_):
-    model, tokenizer = tiny.bert()
-    return hf.pipeline("text-classification", model=model, tokenizer=tokenizer, device=GPU)
-
-
-def embedder(folder):
-    return SentenceTransformer(tiny.saved(folder, tiny.bert(hf.BertModel)), device=GPU)
-
-
-APPS = {
-    classifier: (tiny.sentences, lambda: tiny.sentences(1, tiny.FOREIGN)),
-    embedder: (tiny.sentences, lambda: tiny.sentences(1, tiny.FOREIGN)),
-    detector: (tiny.photos, lambda: tiny.photos(1, 255)),
-    transcriber: (tiny.clips, lambda: tiny.clips(1, 0.5)),
-}
-
-
-@pytest.mark.parametrize("build", APPS)
-def test_an_app(build, tmp_path):
-    (normal, odd), reports = APPS[build], []
-    guard, inputs = rangead.fit(app := build(tmp_path), normal(100)), normal(4) + odd()
+@pytest.mark.parametrize("name", ["classifier", "embedder", "detector", "transcriber"])
+def test_an_app(name, tmp_path):
+    (given, app, normal, odd), reports = tiny.APPS[name](tmp_path), []
+    guard, inputs = rangead.fit(given, normal(100)), normal(4) + odd[:1]
+    assert guard.model.device.type == GPU  # both libraries take a GPU if there is one
     report = guard(inputs)[1]
     with guard.watch(reports.append):
-        getattr(app, "encode", app)(inputs[-1:])
+        app(inputs[-1:])
     assert report.score.argmax() == 4 and report.is_anomaly[4] and len(guard.explain(inputs)) == 5
     assert_same_report(reports[0], report[[4]], 1e-2)
 
