@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,12 @@ def digest(*parts: object) -> str:
 
 
 OUR_CODE = "rangead-" + digest([path.read_bytes() for path in sorted(Path(rangead.__file__).parent.rglob("*.py"))])
-PEERS = ("pyod", "pytorch-ood", "scikit-learn", "torch")
+
+
+@cache
+def peers_code() -> str:
+    """Not a constant, since the GPU benchmark runs without the peers."""
+    return "peers-" + digest(*map(version, ("pyod", "pytorch-ood", "scikit-learn", "torch")))
 
 
 @dataclass(frozen=True)
@@ -37,7 +43,7 @@ class Run:
     @property
     def of_peers(self) -> Run:
         """For results that outlive a change to rangead."""
-        return replace(self, code="peers-" + digest(*map(version, PEERS)))
+        return replace(self, code=peers_code())
 
     @property
     def seeds(self) -> range:

@@ -12,13 +12,15 @@ from rangead.explanations import Explanation, Reason, Usual, explain_features, u
 from rangead.faults import Trial
 from rangead.kernels.threads import default_threads
 
-# Has a length, and gives some of its inputs for a slice, a mask or a list of numbers.
 # Relative slack on each border: a float32 value's last bits change with the batch it comes in.
 ROUNDING = 1e-5
 
 
 class Source[Batch: Any](ABC):
-    """Turns a user's data into Features."""
+    """Turns a user's data into Features.
+
+    A `Batch` has a length, and gives some of its inputs for a slice, a mask or a list of numbers.
+    """
 
     kind: ClassVar[str]  # as a saved file names it
     has_positions: ClassVar[bool] = False  # an input gives a row for each of its positions

@@ -1,13 +1,14 @@
 """The options of every command that reads tables."""
 
 import inspect
-from annotationlib import Format
 from collections.abc import Callable
 from functools import partial, wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from typer import Option
+
+from rangead.support.signatures import parameters_of
 
 if TYPE_CHECKING:
     from rangead.files import TableFile
@@ -35,10 +36,7 @@ def _open(
 
 def reads_tables(command: Callable[..., None]) -> Callable[..., None]:
     """Gives a command the options of `_open`. Its first parameter becomes an `Opener` that follows them."""
-    its_options, reading = (
-        list(inspect.signature(each, annotation_format=Format.FORWARDREF).parameters.values())[1:]
-        for each in (command, _open)
-    )
+    its_options, reading = (list(parameters_of(each).values())[1:] for each in (command, _open))
 
     @wraps(command)
     def run(**given: Any) -> None:

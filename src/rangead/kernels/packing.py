@@ -4,7 +4,7 @@ from array import array
 
 import numpy as np
 
-type Buffer = "array[int]"
+type Buffer = array[int]
 # A field's type, and where it starts: in bytes for each input, and further ones for each layer.
 PACKING = {
     "count": (np.int64, 0, 0),

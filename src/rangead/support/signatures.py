@@ -1,4 +1,4 @@
-"""The parameters of a user's function."""
+"""The parameters of a function."""
 
 import inspect
 from annotationlib import Format
@@ -7,5 +7,5 @@ from typing import Any
 
 
 def parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
-    """Its annotations may name types that are imported for a type checker alone, so they are not evaluated."""
-    return inspect.signature(function, annotation_format=Format.STRING).parameters
+    """Its annotations may name types that are imported for a type checker alone, which are left unresolved."""
+    return inspect.signature(function, annotation_format=Format.FORWARDREF).parameters
