@@ -167,6 +167,8 @@ def load(path: PathLike, model: Any = None, *, call: Callable[..., Any] | None =
     Each class has a `load` of its own too, whose result an editor knows exactly.
     """
     kind = archive.kind_of(path)
+    if kind == "state":
+        raise ValueError(f"{path} is the state of a job, not a guard. Pass it to `rangead score` with --state.")
     if kind not in ("images", "texts") and (model is not None) != (kind not in ("table", "series", "drift")):
         problem = "guards a model: call load(path, model)" if model is None else "needs no model: call load(path)"
         raise ValueError(f"{path} {problem}.")

@@ -62,7 +62,7 @@ class Drift:
 
 @stored("drift state")
 @dataclass(frozen=True)
-class _State:
+class DriftState:
     chance: float
     layers: tuple[str, ...]
     usual_share: float
@@ -111,7 +111,7 @@ class DriftAlarm:
         moved = [np.diff([0, *(normal.cdf(normal.inv_cdf(cut) - by) for cut in cuts[1:-1]), 1]) for _, by in CHANGES]
         odds = np.array([1 - part + part * after / shares for (part, _), after in zip(CHANGES, moved, strict=True)])
         layers, sums = tuple(monitor.layers), 2 + len(monitor.layers)
-        self._state = _State(
+        self.state = DriftState(
             chance, layers, 2 * monitor.fitted.settings.tail, JITTER, PACE, scores[ranks - 1],
             cuts[:-1] + shares / 2, shares * gaps, odds, np.zeros((len(odds), SUMS + sums)),
             np.zeros(sums), np.array([0, -1, 0]),
@@ -119,7 +119,7 @@ class DriftAlarm:
 
     def update(self, report: Report[Any]) -> bool:
         """True once the stream has drifted. It stays true; start a new alarm after dealing with it."""
-        state, report = self._state, report.numpy()
+        state, report = self.state, report.numpy()
         score, flags = np.atleast_1d(report.score), np.atleast_1d(report.is_anomaly)
         shares = np.atleast_2d(report.layer_fraction)
         if shares.shape != (len(score), len(state.layers)) or flags.shape != score.shape:
@@ -130,25 +130,25 @@ class DriftAlarm:
 
     @property
     def chance(self) -> float:
-        return self._state.chance
+        return self.state.chance
 
     @property
     def seen(self) -> int:
-        return int(self._state.marks[0])
+        return int(self.state.marks[0])
 
     @property
     def drifted(self) -> bool:
-        return bool(self._state.marks[1] >= 0)
+        return bool(self.state.marks[1] >= 0)
 
     @property
     def evidence(self) -> float:
         """Starts at 1; the alarm is raised when it reaches `1 / chance`."""
-        return float(self._state.runs[:, WEALTH].sum() + _unspent(self.seen, float(self._state.pace)))
+        return float(self.state.runs[:, WEALTH].sum() + _unspent(self.seen, float(self.state.pace)))
 
     @property
     def drift(self) -> Drift | None:
         """Since when, by how much and in which layers; None while there is no alarm."""
-        state = self._state
+        state = self.state
         if not self.drifted:
             return None
         run = state.runs[state.marks[2]]
@@ -161,12 +161,16 @@ class DriftAlarm:
 
     def save(self, path: PathLike) -> None:
         """`rangead.load` resumes from here."""
-        archive.write(path, "drift", [self._state])
+        archive.write(path, "drift", [self.state])
 
     @classmethod
     def load(cls, path: PathLike) -> Self:
+        return cls.of(*archive.read(path, "drift"))
+
+    @classmethod
+    def of(cls, state: DriftState) -> Self:
         alarm = cls.__new__(cls)
-        (alarm._state,) = archive.read(path, "drift")
+        alarm.state = state
         return alarm
 
     def __str__(self) -> str:

@@ -163,14 +163,21 @@ class Guard[Array]:
 
     def reasons(self, batch: Any) -> list[list[Reason]]:
         """For each input of a batch, the columns that drove its score, if it has columns."""
+        usual = self.fitted.usual
+        if usual is None or not (blamed := self.blamed(batch)).size:
+            return [[] for _ in range(len(batch))]
+        return self.source.reasons(batch, blamed, usual)
+
+    def blamed(self, batch: Any) -> np.ndarray:
+        """The numbers of those columns, as `blame` gives them."""
         source, usual = self.source, self.fitted.usual
         if usual is None or (columns := source.column_values(batch)) is None:
-            return [[] for _ in range(len(batch))]
+            return np.empty((len(batch), 0), int)
 
         def score(trial: np.ndarray) -> np.ndarray:
             return self.detector.judge(source.column_features(batch, trial), source.threads).score
 
-        return source.reasons(batch, blame(columns, usual, score, self.threshold), usual)
+        return blame(columns, usual, score, self.threshold)
 
     def _adopt(self, fitted: Fitted) -> None:
         self._fitted = fitted

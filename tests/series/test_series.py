@@ -36,7 +36,7 @@ def test_file_and_sample_by_sample_agree_and_nothing_looks_ahead(detector, monke
     for table in (new, new.cast(pl.String)[:50]):
         detector.reset()
         assert [detector.update(row).score[0] for row in table.iter_rows(named=True)] == whole[: len(table)]
-    monkeypatch.setattr("rangead.series.source.BATCH_STEPS", 37)
+    monkeypatch.setattr("rangead.series.source.SeriesSource.batch_steps", 37)
     assert detector.report(new[:250]).score.tolist() == whole[:250]
     with pytest.raises(ValueError, match="older than the last"):
         detector.update(new.row(0, named=True))
@@ -58,7 +58,7 @@ def test_readings_that_often_go_missing_are_normal_unless_all_are():
     history = sensors().with_columns(
         pl.when(pl.int_range(pl.len()) % every > 0).then(name) for name, every in (("flow", 7), ("pressure", 1001))
     )
-    with pytest.warns(UserWarning, match="Left out 3 rows"):
+    with pytest.warns(UserWarning, match="Left out 2 rows"):
         detector = rangead.SeriesDetector("time").fit(history)
     flagged = detector.report(history).is_anomaly
     assert flagged[0] and flagged[7::7].mean() < 0.05

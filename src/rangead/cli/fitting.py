@@ -19,13 +19,13 @@ def fit_file(
     known: TableFile | None,
     output: Path,
     target: str | None,
-    time: str | None,
+    series: tuple[str | None, str | None],
     about_columns: tuple[list[str], ...],
     settings: Settings,
     as_json: bool,
 ) -> None:
-    cells = CellReader(Spelling())
-    tables = file.batches(cells, [name for name in (target, time) if name], "Reading")
+    cells, (time, by) = CellReader(Spelling()), series
+    tables = file.batches(cells, [name for name in (target, *(time or "").split(","), by) if name], "Reading")
     # One pass over a sample is many times quicker than a second pass over a large file.
     sample = None if time else sample_rows(tables, 0, 0, settings)
     parts = list(tables) if sample is None else [sample.whole(concatenate)[0]] if sample.seen else []
@@ -49,7 +49,7 @@ def fit_file(
     # It is read by a reader of its own, so that its spelling does not become the guard's.
     anomalies = known and concatenate(list(known.batches(CellReader(Spelling()), table.columns, "Reading anomalies")))
     if time:
-        fitted = fit_series(table, time, settings, options, cells, anomalies)
+        fitted = fit_series(table, time, by, settings, options, cells, anomalies)
     else:
         fitted = fit_table(table, target, settings, options, cells, anomalies=anomalies)
     RowGuard.of(fitted).save(output)

@@ -28,6 +28,8 @@ def evaluate_guard(
 
 def inspect_guard(path: Path, as_json: bool) -> None:
     kind = archive.kind_of(path)
+    if kind == "state":
+        raise ValueError(f"{path} is the state of a job, not a guard.")
     if kind != "drift":
         return show(kind, *archive.read(path, kind)[:3], as_json=as_json)
     alarm = DriftAlarm.load(path)
@@ -55,6 +57,7 @@ def show(
         title, details = source.describe()
         target, columns = (source.target, source.columns) if isinstance(source, TableSource) else (None, source.sensors)
         facts["target"], facts["columns"] = (target and target.name, {column.name: column.kind for column in columns})
+        facts |= {"machines": source.fleet.names[1:]} if isinstance(source, SeriesSource) and source.fleet.by else {}
         facts["left_out"] = {item.name: item.reason for item in source.left_out}
     print(json.dumps(facts) if as_json else summarise(detector, settings, title, details))
 

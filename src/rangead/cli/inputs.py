@@ -40,7 +40,7 @@ def data_for(guard: Guard[Any], file: TableFile, peek: Callable[[pl.DataFrame], 
     return model_inputs(file) if source.kind == "onnx" else file.paths if source.kind == "images" else file
 
 
-def scored(guard: Any, file: TableFile, masks: Path | None) -> Scored:
+def scored(guard: Any, file: Any, masks: Path | None) -> Scored:
     """The inputs as rows, with their verdicts beside them."""
     kind = guard.source.kind
     if kind == "images":

@@ -21,7 +21,7 @@ FAILED, FOUND = 1, 3
 
 app = typer.Typer(
     help="Find the rows, inputs and time steps that are unlike normal ones.",
-    epilog="Exit codes: 0 done, 1 bad input, 2 bad options, 3 anomalies or drift with --fail-on-anomaly.",
+    epilog="Exit codes: 0 done, 1 bad input, 2 bad options, 3 anomalies, silence or drift with --fail-on-anomaly.",
     no_args_is_help=True,
     add_completion=False,
     rich_markup_mode=None,
@@ -62,7 +62,8 @@ def fit(
     keep: list[str] = Option([], help="A column to use although it looks like an identifier."),
     kind: list[str] = Option([], help="COLUMN=KIND: number, category, date, time, identifier or text."),
     missing: list[str] = Option([], help="COLUMN=VALUE, a value that stands for missing; COLUMN= if none does."),
-    time: str | None = Option(None, help="Treat the rows as a sensor series, ordered by this column."),
+    time: str | None = Option(None, help="Treat the rows as a sensor series, ordered by this column, or by DATE,TIME."),
+    by: str | None = Option(None, help="With --time, the column that names each row's machine."),
     model: str | None = Option(
         None,
         help="For images, a timm or Hugging Face model or an ONNX file. For texts, a sentence embedder. "
@@ -93,6 +94,8 @@ def fit(
         raise typer.BadParameter("--target, --time and --model exclude each other; --model and images take no columns.")
     if ((size or mean or std) and not are_images) or (column and (are_images or is_onnx or not model)):
         raise typer.BadParameter("--size, --mean and --std are for images, and --column is for a sentence embedder.")
+    if by and not time:
+        raise typer.BadParameter("--by names the machines of a sensor log, so it needs --time.")
     if are_images:
         fitting.fit_image_files(file, known, output, settings, as_json, model=model, size=size, mean=mean, std=std)
     elif model and (is_onnx or file.paths[0].suffix.lower() in (".npy", ".npz")):
@@ -100,7 +103,7 @@ def fit(
     elif model:
         fitting.fit_text_file(model, column, file, known, output, settings, as_json)
     else:
-        fitting.fit_file(file, known, output, target, time, (ignore, keep, kind, missing), settings, as_json)
+        fitting.fit_file(file, known, output, target, (time, by), (ignore, keep, kind, missing), settings, as_json)
 
 
 @app.command()
@@ -116,7 +119,11 @@ def score(
     model: str | None = MODEL,
     false_alarm_rate: float | None = RATE,
     time_ordered: bool = TIME_ORDERED,
-    fail_on_anomaly: bool = Option(False, "--fail-on-anomaly", help="Exit with 3 on a flag or drift."),
+    state: Path | None = Option(
+        None, help="A file that carries a series' history, or else the drift test, from run to run."
+    ),
+    incidents: Path | None = Option(None, help="For a series, a table of its incidents to write too."),
+    fail_on_anomaly: bool = Option(False, "--fail-on-anomaly", help="Exit with 3 on a flag, a silence or drift."),
     ray: bool = Option(False, "--ray", help="Score Parquet files on Ray, into a new folder."),
     as_json: bool = JSON,
 ) -> None:
@@ -125,13 +132,18 @@ def score(
 
     if output is None and (as_json or ray):
         raise typer.BadParameter("--json and --ray need --output.")
-    if ray and time_ordered:
-        raise typer.BadParameter("--ray scores rows in no fixed order, so it cannot test drift.")
-    file = table(data)
-    check_output(output, *file.paths, guard, Path(model) if model else None)
+    if ray and (time_ordered or state or incidents):
+        raise typer.BadParameter(
+            "--ray scores rows in no fixed order, so it takes no --time-ordered, --state or --incidents."
+        )
+    file, written = table(data), [path for path in (output, incidents, state) if path]
+    if len({path.resolve() for path in written}) < len(written):
+        raise typer.BadParameter("--output, --incidents and --state must be different files.")
+    for path in written:
+        check_output(path, *file.paths, guard, Path(model) if model else None)
     check_output(masks, *file.paths, is_folder=True)
     run = Run(guard, model, file, false_alarm_rate, time_ordered, ray)
-    run.score(output, masks)
+    run.score(output, masks, incidents, state)
     run.show(as_json)
     if run.found and fail_on_anomaly:
         raise typer.Exit(FOUND)

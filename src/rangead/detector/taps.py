@@ -19,7 +19,11 @@ class Tap:
     averaged: bool = False  # it gives their mean too
     # The largest of the "logits" is the predicted class; "residual" is a token's own state; an "embedding" is
     # the output of a model that has no head; a "message" is the mean of the states of its tokens.
-    role: Literal["hidden", "logits", "residual", "embedding", "message"] = "hidden"
+    # The others are a series' kinds of misfit, as `series/patterns.py` has them.
+    role: Literal[
+        "hidden", "logits", "residual", "embedding", "message",
+        "forecast", "reading", "shape", "level", "calendar", "stuck",
+    ] = "hidden"  # fmt: skip
 
     def __post_init__(self) -> None:
         if not 0 < self.width <= self.channels or self.averaged > self.pooled:

@@ -1,5 +1,7 @@
 """Why one input scored as it did."""
 
+import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,6 +12,8 @@ from rangead.detector import Detector, Features, PositionReport, TokenReport
 from rangead.kernels.rule import distance, inside
 
 TOP_NEURONS = 10
+ROUNDED_SHARE = 0.05  # of a range's width, by which rounding may move its ends
+_SWAPPED_MARKS = str.maketrans(",.", ".,")
 
 
 @dataclass(frozen=True)
@@ -21,7 +25,9 @@ class Reason:
     usual: str
 
     def __str__(self) -> str:
-        shown = f"{self.value:.6g}" if isinstance(self.value, float) else self.value
+        shown = self.value
+        if isinstance(shown, float):
+            shown = f"{shown:.6g}" if abs(shown) < 1e3 else f"{shown:.10g}"
         return f"{self.column} {'is missing' if self.value is None else f'= {shown}'} ({self.usual})"
 
 
@@ -115,8 +121,31 @@ def _neuron_finder(detector: Detector) -> Callable[[np.ndarray], list[Neuron]]:
     return furthest
 
 
-def usual_range(value: float | None, low: float, high: float) -> str:
+def usual_range(value: float, low: float, high: float, cell: Any = None) -> str:
     """Words for a number's usual range. One inside it is odd only beside the other columns."""
-    ends = [f"{end:,.0f}" if 1e4 <= abs(end) < 1e15 else f"{end:.4g}" for end in (low, high)]
-    usual = f"usually {' to '.join(dict.fromkeys(ends))}"
-    return f"{usual}, but odd beside the other columns" if value is not None and low <= value <= high else usual
+    usual = f"usually {range_text(value, low, high, cell)}"
+    return f"{usual}, but odd beside the other columns" if low <= value <= high else usual
+
+
+def range_text(value: float, low: float, high: float, cell: Any = None) -> str:
+    """In the notation of the value's `cell`, and with so many digits that the value stays on its side of each end."""
+    written = cell if isinstance(cell, str) else ""
+    unit, factor = ("%", 100) if "%" in written else ("", 1)
+    for digits in range(4, 16):
+        first, last = float(f"{low:.{digits}g}"), float(f"{high:.{digits}g}")
+        is_fine = abs(first - low) + abs(last - high) <= ROUNDED_SHARE * (high - low) or low == high
+        if is_fine and (first <= value <= last) == (low <= value <= high):
+            break
+    # The mark is a comma if the cell's digits give the value when its points are left out.
+    as_comma = re.sub(r"[^\d,]", "", written).replace(",", ".")
+    has_comma = bool(re.search(r"\d[.,]\d", written) and re.fullmatch(r"\d*\.?\d+", as_comma))
+    has_comma = (
+        has_comma and math.isclose(float(as_comma), abs(value) * factor) and "." not in written.partition(",")[2]
+    )
+    least_grouped = 1e3 if re.search(r"\d\.\d{3}" if has_comma else r"\d,\d{3}", written) else 1e4
+
+    def text(end: float) -> str:
+        shown = f"{end:,.15g}" if least_grouped <= abs(end) < 1e15 else f"{end:.{max(digits, 6)}g}"
+        return (shown.translate(_SWAPPED_MARKS) if has_comma else shown) + unit
+
+    return " to ".join(dict.fromkeys(text(end * factor + 0.0) for end in (first, last)))

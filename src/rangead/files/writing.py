@@ -20,15 +20,13 @@ _FORMULA = r"^\s*[=+@-]|^[\t\r]"
 _HARMLESS = r"^ *([+-]+|[+-] ?[$€£]?([\d.,' ]*\d[.,]?([eE][+-]?\d+)?|inf|Inf|Infinity) ?[%$€£]?) *$"
 
 
-def write_table(frames: Iterable[pl.DataFrame], path: Path | None, source: TableFile) -> None:
-    """Write frames that extend those of `source`, in its style. Without a path, CSV goes to standard output."""
+def write_table(frames: Iterable[pl.DataFrame], path: Path | None, source: TableFile, extends: bool = True) -> None:
+    """In the style of `source`, and under its header if the frames extend its own. With no path, CSV is printed."""
     if path is None:
         sys.stdout.flush()
-        _write_csv(frames, sys.stdout.buffer, "", source)
+        _write_csv(frames, sys.stdout.buffer, "", source, extends)
         return
-    suffix = path.suffix.lower()
-    if suffix in EXCEL[1:] or suffix in (".gz", ".zst", ".zip", ".json"):
-        raise ValueError(f"Cannot write {suffix} files. Use .csv, .tsv, .parquet, .xlsx or .jsonl.")
+    suffix = writable_suffix(path)
     with atomic_path(path) as draft, draft.open("wb") as file:
         if suffix in PARQUET:
             _write_parquet(frames, file)
@@ -38,7 +36,13 @@ def write_table(frames: Iterable[pl.DataFrame], path: Path | None, source: Table
             for frame in frames:
                 file.write(frame.write_ndjson().encode())
         else:
-            _write_csv(frames, file, suffix, source)
+            _write_csv(frames, file, suffix, source, extends)
+
+
+def writable_suffix(path: Path) -> str:
+    if (suffix := path.suffix.lower()) in (*EXCEL[1:], ".gz", ".zst", ".zip", ".json"):
+        raise ValueError(f"Cannot write {suffix} files. Use .csv, .tsv, .parquet, .xlsx or .jsonl.")
+    return suffix
 
 
 def as_text(cells: pl.Series) -> pl.Series:
@@ -50,14 +54,15 @@ def as_text(cells: pl.Series) -> pl.Series:
     return cells.replace(formulas, "'" + formulas) if len(formulas) else cells
 
 
-def _write_csv(frames: Iterable[pl.DataFrame], file: IO[bytes], suffix: str, source: TableFile) -> None:
+def _write_csv(frames: Iterable[pl.DataFrame], file: IO[bytes], suffix: str, source: TableFile, extends: bool) -> None:
     for index, frame in enumerate(frames):
         if not index:  # only now has the source been opened
             given = source.separator or ","
             separator = "\t" if suffix == ".tsv" else "," if (suffix, given) == (".csv", "\t") else given
             decimal_comma = source.cells.decimal == ","
             file.write(codecs.BOM_UTF8 * (source.marked and bool(suffix)))
-            names = _for_csv(pl.Series([*source.header, *frame.columns[len(source.header) :]]))
+            header = source.header * extends
+            names = _for_csv(pl.Series([*header, *frame.columns[len(header) :]]))
             _append(names.to_frame().transpose(), file, separator, False)
         _append(pl.DataFrame([_for_csv(column) for column in frame]), file, separator, decimal_comma)
 

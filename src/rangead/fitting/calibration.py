@@ -12,16 +12,14 @@ from rangead.fitting.held import Held
 from rangead.fitting.lengths import band_factors, lengths_of_prefixes, levelled
 from rangead.fitting.settings import Settings
 from rangead.fitting.split import alarm_rank, asked, rows_needed
-from rangead.methods import CEILING, learn_fusion, straight_fusion
+from rangead.methods import CEILING, clump_of, learn_fusion, straight_fusion
 from rangead.source import Source
 
 # Scores other than counts tie when this close: they move a little with the batch and the runtime.
 TIE = 1e-4
-# A hold-out of a few windows of correlated steps shows too little of how scores vary, so its
-# threshold is moved out. Moving it further would hide plain spikes.
-FEW_WINDOWS, MOST_STRETCH = 4, 0.3
 FEWEST_SEQUENCES = 6  # two for the lengths and four for the threshold
 FUSION_FOLDS = 8
+FEWEST_INDEPENDENT = 3  # scores of a series that the doubt is worked out for; more doubt would hide plain spikes
 MAX_POSITION_SCORES = 20_000  # they are saved, and more would not move their threshold
 MOST_KEPT = 20_000  # held-out inputs whose penalties are saved, unless the rate needs more
 
@@ -38,8 +36,11 @@ def calibrated(
     fusion, scores, sizes = detector.fusion, held.penalties[:, 0], held.lengths
     if fusion:
         fusion = replace(fusion, factors=np.ones_like(fusion.factors))
-        if fuses and not source.has_positions:
-            fusion, scores = _learnt(fusion, held.penalties, np.ones(len(sizes)) if source.window else sizes)
+        if fuses and source.window:  # its curves are too stiff to learn any one clump of steps
+            fusion = learn_fusion(fusion, held.penalties, np.ones(len(sizes)), in_time_order=True)
+            scores = fused_scores(fusion, held.penalties, sizes)
+        elif fuses and not source.has_positions:
+            fusion, scores = _learnt(fusion, held.penalties, sizes)
         else:
             fusion = straight_fusion(fusion.weights, held.penalties) if fuses else fusion
             scores = fused_scores(fusion, held.penalties, sizes)
@@ -73,7 +74,7 @@ def calibrated(
     if held.of_turns:
         threshold = replace(threshold, direct=scores[: -held.of_turns])
     if source.window and by_rate:
-        threshold = _stretched(threshold, stretch_for(source.window, len(threshold.reference)))
+        threshold = _stretched(threshold, _stretch(scores, settings.rate))
     if detector.localizer and held.peaks:
         peaks, of_patch = np.array(held.peaks), detector.localizer.detector.layout.neurons
         detector = with_map_threshold(detector, choose_threshold(peaks, settings, TIE, of_patch, held.outright))
@@ -133,8 +134,13 @@ def choose_threshold(
     return Threshold(np.append(reference, np.full(outright, _outright_score(neurons), np.float32)), cut, tie)
 
 
-def stretch_for(window: int, steps: int) -> float:
-    return 1 + min(MOST_STRETCH, (FEW_WINDOWS * window / steps) ** 2)
+def _stretch(scores: np.ndarray, rate: float) -> float:
+    """Correlated scores, in time order, tell as little of their tail as far fewer independent ones would.
+
+    Given k of those above the median, an exponential tail of unknown scale reaches this much further than it seems to.
+    """
+    doubt = max(-math.log(2 * rate), 1e-9) / max(len(scores) / clump_of(scores) / 2, FEWEST_INDEPENDENT)
+    return math.expm1(doubt) / doubt
 
 
 def _outright_score(neurons: int) -> float:

@@ -15,8 +15,6 @@ HELD_OUT_SHARE, SEQUENCE_SHARE = 0.2, 0.3
 MAX_HELD_OUT, MAX_SEQUENCES = 2000, 4000
 # With fewer held-out inputs than these, the threshold would swing with the seed, so others take turns.
 ENOUGH_HELD_OUT, MOST_TURNS = 1499, 6
-# Correlated steps tell less each, so a quarter are held out, in blocks of several windows.
-STEP_SHARE, MOST_BLOCKS, WINDOWS_PER_BLOCK = 0.25, 4, 4
 # An input is truly frequent if it comes more often than joins and oversampling repeat one, and is a good
 # part of the data; if there are very few different ones; or if chance explains most of its repeats.
 FREQUENT_SHARE, FEWEST_DISTINCT, CHANCE_FACTOR = 0.005, 10, 4
@@ -78,20 +76,6 @@ def split_rows(
     return Split(order[held:], order[:held], turns)
 
 
-def split_blocks(steps: int, window: int, settings: Settings) -> Split:
-    """Neighbouring steps share most of their window, so whole blocks are held out.
-
-    They end each stretch of the history, the last one included, since later data is what the
-    threshold has to hold on. No training step has their readings in its window or as its target.
-    """
-    held = held_out_count(steps, settings, STEP_SHARE, steps, whole_alarms=False)
-    count = int(np.clip(held // (WINDOWS_PER_BLOCK * window), 1, MOST_BLOCKS))
-    stretches, start = np.array_split(np.arange(steps), count), held // -count
-    training = [part[window * bool(i) : start - 1] for i, part in enumerate(stretches)]
-    shuffled = np.random.default_rng(settings.seed).permutation(np.concatenate(training))
-    return Split(shuffled, np.concatenate([part[start:] for part in stretches]))
-
-
 def rows_needed(settings: Settings) -> int:
     """The fewest calibration rows that support the rate asked for."""
     if settings.confidence is not None:
@@ -99,9 +83,7 @@ def rows_needed(settings: Settings) -> int:
     return math.ceil(1 / settings.rate - 1e-9) - 1 if settings.false_alarm_rate else 1
 
 
-def held_out_count(
-    inputs: int, settings: Settings, share: float = HELD_OUT_SHARE, most: int = MAX_HELD_OUT, whole_alarms: bool = True
-) -> int:
+def held_out_count(inputs: int, settings: Settings, share: float = HELD_OUT_SHARE, most: int = MAX_HELD_OUT) -> int:
     """Never more than half of the inputs."""
     needed, held = rows_needed(settings), min(int(inputs * share), most)
     if 2 * needed > inputs:
@@ -109,7 +91,7 @@ def held_out_count(
             f"{asked(settings)} needs {needed:,} held-out rows, so at least {2 * needed:,} "
             f"normal rows (or {needed:,} passed as calibration); got {inputs:,}, without copies."
         )
-    return max(_whole_alarms(held, settings) if whole_alarms else held, needed)
+    return max(_whole_alarms(held, settings), needed)
 
 
 def _whole_alarms(scores: int, settings: Settings) -> int:

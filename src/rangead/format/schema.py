@@ -28,7 +28,14 @@ class Maybe:
 VECTOR, MATRIX, INDICES = Array("f4", 1), Array("f4", 2), Array("i8", 1)
 DOUBLES, DOUBLE_MATRIX, RAMPS = Array("f8", 1), Array("f8", 2), Array("f4", 3)
 NUMBER, WHOLE, TEXT, FLAG = Maybe(float), Maybe(int), Maybe(str), Maybe(bool)
-_ROLES = {"hidden", "logits", "residual", "embedding", "message"}
+_ROLES = {"hidden", "logits", "residual", "embedding", "message"} | {
+    "forecast",
+    "reading",
+    "shape",
+    "level",
+    "calendar",
+    "stuck",
+}
 _TAP = dict(name=str, channels=int, width=int, pooled=bool, averaged=bool, role=_ROLES)
 _NETWORK_SOURCE = dict(
     columns=["column"],
@@ -91,7 +98,8 @@ RECORDS: dict[str, dict[str, Any]] = {
     # Tables and series.
     "table": _NETWORK_SOURCE | dict(target=Maybe("target"), header=[str], named=bool),
     "series": _NETWORK_SOURCE | dict(
-        time=TEXT, dated=bool, sensors=["column"], interval=float, filters="filters", may_be_silent=bool,
+        time=[str], dated=bool, sensors=["column"], interval=float, may_be_silent=bool, fleet="fleet",
+        filters="filters", patterns=Maybe("patterns"), misfit_taps=["tap"],
     ),
     "column": dict(
         name=str, kind={"number", "category", "date"}, gaps={"never", "rare", "usual"}, categories=[str],
@@ -118,7 +126,20 @@ RECORDS: dict[str, dict[str, Any]] = {
         watched=Maybe({"before", "after"}), reads_inputs=bool,
     ),
     "target": dict(name=str, classes=[object], mean=float, spread=float),
-    "filters": dict(noise=DOUBLES, trending=Array("?", 1), mean_spans=[int], noise_spans=[int]),
+    "fleet": dict(
+        by=TEXT, names=[str], longest_gap=DOUBLES, centre=DOUBLE_MATRIX, scale=DOUBLE_MATRIX, slack=DOUBLE_MATRIX,
+        levels=Array("f8", 3),
+    ),
+    "filters": dict(noise=DOUBLES, mean_spans=[int], noise_spans=[int], ordinary=DOUBLES),
+    "patterns": dict(
+        forecast=DOUBLE_MATRIX, shapes=["shapes"], spans=[int], relations=Array("f4", 4), calendar=Maybe("calendar"),
+        longest_still=Array("i8", 2), units=Array("f4", 3),
+    ),
+    "shapes": dict(width=int, judged=int, means=Array("f4", 3)),
+    "calendar": dict(cycle=float, origin=float, usual=Array("f4", 3), spread=Array("f4", 3), span=int),
+    # What a daily job carries from run to run.
+    "log": dict(moments=DOUBLES, clock=DOUBLES, readings=DOUBLE_MATRIX, failed=Array("?", 2)),
+    "snapshots": dict(keys=[str], ends=INDICES, log="log", valid_until=DOUBLES, incidents=DOUBLE_MATRIX),
     "drift state": dict(
         chance=float, layers=[str], usual_share=float, jitter=float, pace=float, edges=DOUBLES,
         percentiles=DOUBLES, urn=DOUBLES, odds=DOUBLE_MATRIX, runs=DOUBLE_MATRIX, totals=DOUBLES,
@@ -132,7 +153,10 @@ _SOURCES |= {kind: kind for kind in ("app", "chat", "images", "texts", "table", 
 KINDS: dict[str, dict[str, Any]] = {
     kind: dict(source=source, detector="detector", settings="settings", usual=Maybe("usual"))
     for kind, source in _SOURCES.items()
-} | {"drift": dict(state="drift state")}
+} | {
+    "drift": dict(state="drift state"),
+    "state": dict(belongs_to=[str], snapshots=["snapshots"], drift=Maybe("drift state"), files=[str]),
+}
 
 CLASSES: dict[str, type] = {}
 

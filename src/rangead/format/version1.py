@@ -42,8 +42,10 @@ def upgrade(kind: str, old: Record, arrays: Arrays, model: Any, fingerprint: Any
         detector["position_threshold"] = detector["threshold"]
         detector["threshold"] = old["threshold"] | dict(tie=TIE, direct=None, held=None)
     if kind == "series":
-        source |= old | dict(sensors=list(map(_column, old["sensors"])), may_be_silent=False)
-        source["filters"] |= dict(mean_spans=[8, 32, 96], noise_spans=[24, 96])
+        source |= _series(old, arrays)
+        # The blame went to single filters, and now goes to a sensor's seven together.
+        edges, filtered = arrays[usual["edges"]], 7 * len(old["sensors"])
+        arrays[usual["edges"]] = np.append(edges[:filtered:7], edges[filtered:])
         arrays["offset"], arrays["spread"] = (np.append(arrays[old["allowance"]], 0), np.ones(WINDOW + 1))
         ceiling = detector["ceiling"]
         detector["lengths"] = dict(offset="offset", spread="spread", floor=0, ceiling=ceiling)
@@ -99,6 +101,23 @@ def _table(old: Record, detector: Record) -> Record:
         scaling=old["scaling"] | dict(linear_reach=3.0),
         network=old["network"] | dict(layers=layers, taps=detector["taps"]),
     )  # fmt: skip
+
+
+def _series(old: Record, arrays: Arrays) -> Record:
+    """A fleet of one, whose readings are taken as they stand. A trending sensor's level was free."""
+    slack = np.where(arrays[old["filters"]["trending"]], np.inf, 0)[None]
+    gaps, zeros = np.array([WINDOW * old["interval"]], float), np.zeros_like(slack)
+    fleet = dict(longest_gap=gaps, centre=zeros, scale=zeros + 1, slack=slack, levels=zeros[None])
+    arrays |= {f"fleet {name}": values for name, values in fleet.items()} | {"ordinary": np.empty(0)}
+    return old | dict(
+        time=[old["time"]] * (old["time"] is not None),
+        sensors=list(map(_column, old["sensors"])),
+        may_be_silent=False,
+        fleet=dict(by=None, names=[""]) | {name: f"fleet {name}" for name in fleet},
+        filters=old["filters"] | dict(mean_spans=[8, 32, 96], noise_spans=[24, 96], ordinary="ordinary"),
+        patterns=None,
+        misfit_taps=[],
+    )
 
 
 def _column(old: Record) -> Record:

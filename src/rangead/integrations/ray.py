@@ -5,14 +5,19 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from zlib import crc32
 
+import numpy as np
 import polars as pl
 
-from rangead.files import CellReader, TableFile, parquet_files
+from rangead.files import CellReader, TableFile, parquet_files, select, to_frame
 from rangead.files.opening import kind_of
 from rangead.guard import Guard
 from rangead.models import batch
 from rangead.models.guard import ModelGuard
+from rangead.series.fleet import key_of
+from rangead.series.source import SeriesSource
+from rangead.series.steps import machines_of
 from rangead.support.cluster import start, workers_for
 from rangead.support.extras import require
 from rangead.tables.guard import RowGuard
@@ -25,6 +30,8 @@ from ray.data.datasource import Partitioning, PartitionStyle  # noqa: E402
 
 __all__ = ["score", "start"]
 
+SHARE, SHARES_OF_A_WORKER = "rangead share", 4  # a fleet's machines are dealt into shares, by a column of this name
+
 
 def score(
     guard: Guard[Any], dataset: Any, *, workers: int | None = None, num_gpus: float = 0, batch_size: int | None = None
@@ -32,12 +39,14 @@ def score(
     """The dataset with score, p_value and is_anomaly added (and reasons, for a table), by a pool of actors.
 
     Args:
-        guard: A fitted `RangeAD`, or the monitor of a model.
+        guard: A fitted `RangeAD`, a `SeriesDetector` with `by`, or the monitor of a model.
         workers: Actors; by default one for each core (or GPU) of the cluster.
         num_gpus: GPUs for each actor, which moves its PyTorch model there.
     """
-    if not isinstance(guard, Guard) or guard.source.window:
+    if not isinstance(guard, Guard):
         raise TypeError(f"Expected a fitted RangeAD or the monitor of a model, got {type(guard).__name__}.")
+    if isinstance(guard.source, SeriesSource):
+        return _score_fleet(guard, guard.source, dataset, workers)
     start()
     scorer, shipped = (
         (_TableScorer, RowGuard.of(guard.fitted)) if isinstance(guard, RowGuard) else (_ModelScorer, guard)
@@ -48,6 +57,25 @@ def score(
         batch_size=batch_size or scorer.ROWS, num_cpus=0, num_gpus=num_gpus,
         compute=ray.data.ActorPoolStrategy(size=workers or workers_for(num_gpus)),
     )  # fmt: skip
+
+
+def _score_fleet(guard: Guard[Any], source: SeriesSource, dataset: Any, workers: int | None) -> Any:
+    """A machine's steps need its history, so all its rows go to one task, with those of some other machines."""
+    if not (by := source.fleet.by) or not source.time:
+        raise ValueError("Ray spreads machines over its workers, so a series must be fitted with by and time.")
+    start()
+    shipped, count = ray.put(RowGuard.of(guard.fitted)), SHARES_OF_A_WORKER * (workers or workers_for(0))
+
+    def with_shares(rows: Any) -> Any:
+        codes, names = machines_of(select(to_frame(rows), [by])[by])
+        shares = np.array([crc32(key_of(name).encode()) % count for name in names], np.int64)
+        return rows.append_column(SHARE, [shares[codes]])
+
+    def score_share(rows: Any) -> Any:
+        return _TableScorer(shipped, False)(rows.drop_columns(SHARE))
+
+    shared = dataset.map_batches(with_shares, batch_format="pyarrow", batch_size=CLUSTER_ROWS)
+    return shared.groupby(SHARE, num_partitions=count).map_groups(score_share, batch_format="pyarrow")
 
 
 def score_parquet(guard: RowGuard, source: TableFile, output: Path) -> tuple[int, int]:
@@ -88,8 +116,7 @@ class _TableScorer:
         self.guard: RowGuard = ray.get(guard)
 
     def __call__(self, rows: Any) -> Any:
-        ((scored, _),) = self.guard.scored(rows)
-        added = scored[:, rows.num_columns :].to_arrow()
+        added = pl.concat(scored[:, rows.num_columns :] for scored, _ in self.guard.scored(rows)).to_arrow()
         for name, column in zip(added.column_names, added.columns, strict=True):
             rows = rows.append_column(name, column)
         return rows

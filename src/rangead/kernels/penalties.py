@@ -63,15 +63,15 @@ def _gather(features: np.ndarray, runs: np.ndarray, origins: np.ndarray, floor: 
 
 
 @counting_kernel
-def _nearest(leads: np.ndarray, bias: np.ndarray) -> Any:
+def nearest(leads: np.ndarray, bias: np.ndarray) -> Any:
     """`argmax(leads + bias)`, in loops that vectorise."""
     for group in range(len(leads)):
         leads[group] += bias[group]
     best, last = reduce_line(leads)[0], np.int32(len(leads) - 1)
-    nearest = last
+    found = last
     for group in range(len(leads)):
-        nearest = min(nearest, np.int32(group) if leads[group] >= best else last)
-    return nearest
+        found = min(found, np.int32(group) if leads[group] >= best else last)
+    return found
 
 
 @inline_kernel
@@ -100,8 +100,8 @@ def view_penalties(features: np.ndarray, views: Any, block: np.ndarray, mapped: 
             multiply(block, rows, panels[view], spans[view], new + groups, mapped)
         coordinates, count = (mapped, new) if new else (block, size)
         for row in range(rows):
-            nearest = _nearest(mapped[row, new : new + groups], bias) if groups > 1 else 0
-            line, low, high = coordinates[row], lows[view, nearest], highs[view, nearest]
+            group = nearest(mapped[row, new : new + groups], bias) if groups > 1 else 0
+            line, low, high = coordinates[row], lows[view, group], highs[view, group]
             for i in range(count):
                 beyond = abs(excess(scalars, line[i], low[i], high[i]))
                 line[i] = beyond * beyond if squared else beyond

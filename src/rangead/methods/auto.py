@@ -14,7 +14,7 @@ from rangead.methods.known import known_view
 from rangead.methods.method import CEILING, Method, typical_of_tap
 from rangead.methods.outputs import confidence_view, prediction_view
 from rangead.methods.patches import patch_view
-from rangead.methods.views import decorrelated_view, gather, prototype_view
+from rangead.methods.views import decorrelated_view, gather, misfit_view, prototype_view
 
 # Sizes past which a view costs time and gains nothing. A model without positions is cheap, so
 # its views are smaller.
@@ -35,6 +35,12 @@ WEIGHT_PER_BIT, USUAL_CLASSES = 0.2, 8
 # Where patches are checked too, they count this many times as much as all the rest, whose views are smaller.
 PATCH_WEIGHT, BESIDE_PATCHES = 2.0, 256
 
+# The weights of a series' views, each with the power of the number of sensors that it grows with. One reading must
+# be able to stand out among many sensors, and their levels hold their relations.
+MISFIT_WEIGHTS = dict(forecast=(1, 1), reading=(0.1, 1), shape=(1.5, 0), level=(0.4, 2), calendar=(2, 1), stuck=(1, 1))
+STEP_PROTOTYPES_WEIGHT, STEP_DECORRELATED_WEIGHT, STEP_RANGE_WEIGHT = (0.15, 2), (0.02, 2), 0.1
+MOST_SENSORS, SERIES_POWER = 8, 2
+
 Weighted = Iterator[tuple[View, float]]
 
 
@@ -49,12 +55,11 @@ class Auto(Method):
         reach += LEAST_REACH * typical_of_tap(reach.sum(axis=0), layout) + 1e-8
         recipe = _Recipe(rows[:MAX_VIEW_ROWS], layout, BESIDE_PATCHES if counting.localizer else MAX_COLUMNS, random)
         views, weights = zip(*recipe.views(known), strict=True)
-        shares = np.array([FLAT_RANGE_WEIGHT if recipe.is_flat else 1, *weights], np.float32)
+        of_ranges, power = (FLAT_RANGE_WEIGHT, FLAT_POWER) if recipe.is_flat else (1, 1)
+        of_ranges, power = (STEP_RANGE_WEIGHT, SERIES_POWER) if recipe.misfits else (of_ranges, power)
+        shares = np.array([of_ranges, *weights], np.float32)
         shares = np.append(shares, PATCH_WEIGHT * shares.sum()) if counting.localizer else shares
-        scale, fusion = (
-            np.asarray(1 / reach, np.float32),
-            Fusion.blank(shares / shares.sum(), 1 / FLAT_POWER if recipe.is_flat else 1),
-        )
+        scale, fusion = np.asarray(1 / reach, np.float32), Fusion.blank(shares / shares.sum(), 1 / power)
         return replace(counting, scale=scale, views=views, fusion=fusion, ceiling=CEILING)
 
     def weigh_patches(self, counting: Detector, rows: np.ndarray, random: np.random.Generator) -> Detector:
@@ -74,6 +79,7 @@ class _Recipe:
         self.wide = [i for i in self.hidden if layout.taps[i].width >= NARROWEST]
         self.pooled = [i for i in self.wide if layout.taps[i].pooled]
         self.is_flat = not (self.pooled or self.with_role("message"))
+        self.misfits = [i for i, tap in enumerate(layout.taps) if tap.role in MISFIT_WEIGHTS]
         last = layout.taps[-1]
         self.classifies = last.role == "logits" and last.width == last.channels > 2
 
@@ -85,13 +91,15 @@ class _Recipe:
             found = [(self.decorrelated([i], FLAT_COLUMNS), STAGE_WEIGHT) for i in residual]
         elif states := self.with_role("message"):
             found = [*self.of_messages(states)]
+        elif self.misfits:
+            found = [*self.of_steps()]
         else:
             found = [*(self.with_positions() if self.pooled else self.without_positions())]
         for i in self.with_role("embedding"):
             runs = _runs(self.layout, [i], 2 * MAX_COLUMNS)[-1:]  # the means, if it has positions
             found.append((self.prototypes(runs, None, 2 * PROTOTYPES), EMBEDDING_WEIGHT))
         if len(known):
-            taps = self.with_role("embedding") or list(range(len(self.layout.taps)))
+            taps = self.with_role("embedding") or self.misfits or list(range(len(self.layout.taps)))
             view = known_view(self.rows, known, _runs(self.layout, taps, MAX_COLUMNS))
             found.append((view, sum(weight for _, weight in found)))
         return found
@@ -102,6 +110,21 @@ class _Recipe:
         runs = _runs(self.layout, states, 2 * MAX_COLUMNS)
         origin = gather(self.rows, runs, False).mean(axis=0)
         yield prototype_view(self.rows, runs, None, PROTOTYPES, self.random, origin), len(states)
+
+    def of_steps(self) -> Weighted:
+        """A series: the first tap holds its filters' outputs, and the last ones its misfits."""
+        taps, runs = self.layout.taps, _runs(self.layout, [0], MAX_COLUMNS)
+        ordered = np.sort(gather(self.rows, runs, False), axis=0)
+        size = min(taps[0].width + FLAT_NEURONS, MAX_COLUMNS)
+        found = [
+            (self.prototypes(runs, by_range(ordered)), STEP_PROTOTYPES_WEIGHT),
+            (self.decorrelated(self.hidden, size, unit=False), STEP_DECORRELATED_WEIGHT),
+            *(
+                (misfit_view(_runs(self.layout, [i], taps[i].width)), MISFIT_WEIGHTS[taps[i].role])
+                for i in self.misfits
+            ),
+        ]
+        yield from ((view, weight * min(taps[-1].width, MOST_SENSORS) ** power) for view, (weight, power) in found)
 
     def with_positions(self) -> Weighted:
         depth, taps = len(self.pooled), self.layout.taps

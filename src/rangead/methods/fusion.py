@@ -19,7 +19,7 @@ MOST_STEPS, ROWS_PER_TERM, LEAST_SPREAD, UPPER_END = 64, 30, 0.3, 0.97  # for th
 LEAST_UNIT, LEAST_STEP = 1e-5, 0.02
 
 
-def learn_fusion(blank: Fusion, penalties: np.ndarray, lengths: np.ndarray) -> Fusion:
+def learn_fusion(blank: Fusion, penalties: np.ndarray, lengths: np.ndarray, in_time_order: bool = False) -> Fusion:
     """From `[row, view]` penalties of normal rows that shaped no view.
 
     A penalty that a share p of them reach has the rarity -log p. The score is a mean of their
@@ -32,7 +32,10 @@ def learn_fusion(blank: Fusion, penalties: np.ndarray, lengths: np.ndarray) -> F
     middle, top = np.quantile(levels, [0.5, 1 - SHARES[-1]], axis=0, method="lower")
     edges, gains, offsets = _allow_for_length(np.minimum(levels, 2 * top - middle), lengths)
     at = edges.searchsorted(lengths)
-    knots, rarities = np.stack([_curve(line) for line in np.sort(levels * gains[at] + offsets[at], axis=0).T], axis=2)
+    lines = (levels * gains[at] + offsets[at]).T
+    knots, rarities = np.stack(
+        [_curve(np.sort(line), clump_of(line) if in_time_order else 1) for line in lines], axis=2
+    )
     knots = np.vstack([knots, knots[-1] + FAR])
     heights = np.maximum(rarities**power, rarities + np.maximum(rarities - SURE, 0) ** 2)
     heights = np.vstack([heights, np.full(len(units), FAR * RARITIES[-1] ** (power - 1))])
@@ -45,6 +48,13 @@ def straight_fusion(weights: np.ndarray, penalties: np.ndarray) -> Fusion:
     """For rows whose scores are averaged. Rarity is blind to ordinary rows, whose shift is what moves a mean."""
     line = np.array([[0], [FAR]]) * np.ones(len(weights))
     return replace(Fusion.blank(weights), units=_units(penalties).astype(np.float32), ramps=ramps_through(line, line))
+
+
+def clump_of(values: np.ndarray) -> float:
+    """So many neighbouring steps of a series tell as much as one independent value."""
+    ranks = np.searchsorted(np.sort(values), values)
+    lags = np.fft.irfft(np.square(abs(np.fft.rfft(ranks - ranks.mean(), 2 * len(ranks)))))[: len(ranks)]
+    return float(max(1, 2 * lags[: np.argmax(lags <= 0)].sum() / (lags[0] or 1) - 1))
 
 
 def _units(penalties: np.ndarray) -> np.ndarray:
@@ -78,11 +88,11 @@ def _expectile(given: np.ndarray, values: np.ndarray, share: float) -> np.ndarra
     return terms
 
 
-def _curve(levels: np.ndarray) -> np.ndarray:
+def _curve(levels: np.ndarray, clump: float) -> np.ndarray:
     """Knots and their rarities, from ascending levels. Knots that are not needed repeat the first."""
     rows, knots = len(levels), [levels[0]]
     for past in (SHARES * rows).astype(int):
-        if past >= ROWS_PAST and levels[-past] > knots[-1] + LEAST_STEP:
+        if past >= max(ROWS_PAST, clump) and levels[-past] > knots[-1] + LEAST_STEP:
             knots.append(levels[-past])
     rarities = np.log((rows + 1) / (rows + 1 - levels.searchsorted(knots)))
     start = knots[max(0, len(knots) - 2)]

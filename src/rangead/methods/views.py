@@ -106,6 +106,12 @@ def plain_view(runs: np.ndarray, ramps: np.ndarray, high: np.ndarray | float, ki
     return View(runs, 0, ramps, zeros[0], zeros.T, *intervals, False, kind)
 
 
+def misfit_view(runs: np.ndarray) -> View:
+    """The mean square of values that are distances already, so that a few large ones decide."""
+    zeros = np.zeros((1, int(np.diff(runs).sum())), np.float32)
+    return View(runs, 0, no_ramps(zeros.size), zeros[0], zeros.T, zeros[0, :1], zeros, zeros, True)
+
+
 def _untied_bias(means: np.ndarray, random: np.random.Generator) -> np.ndarray:
     """Whole numbers often lie just midway between two groups, where each runtime's rounding would choose."""
     bias = bias_of(means)

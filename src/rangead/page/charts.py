@@ -21,6 +21,7 @@ class Chart:
     # x, y, width, height, class
     boxes: list[tuple[float, float, float, float, str]] = field(default_factory=list)
     lines: list[tuple[str, str]] = field(default_factory=list)  # points, class
+    band: str = ""  # the points of an area behind the lines
 
 
 class _Axis:
@@ -97,21 +98,41 @@ def _curve(title: str, x_label: str, y_label: str, xs: np.ndarray, ys: np.ndarra
 
 
 def timeline(
-    title: str, moments: np.ndarray, values: np.ndarray, flagged: np.ndarray, label: Callable[[float], str]
+    title: str,
+    moments: np.ndarray,
+    values: np.ndarray,
+    flagged: np.ndarray,
+    label: Callable[[float], str],
+    band: np.ndarray | None = None,
 ) -> Chart:
-    """Each pixel's lowest and highest value, so that no spike is lost, over its flagged spans."""
-    width, height = 2 * WIDTH + 90, HEIGHT // 2
-    x, finite = _Axis(moments[0], moments[-1], width), np.isfinite(values)
-    pixels = x(moments).astype(int)
-    shown = values[finite] if finite.any() else np.zeros(1)
+    """Each pixel's lowest and highest value, so that no spike is lost, over its flagged spans.
+
+    With a `[low or high, step]` band of expected values, it is a close view that fits a card.
+    """
+    width, height = 2 * WIDTH + 90 if band is None else WIDTH, HEIGHT // 2
+    x, order = _Axis(moments.min(), moments.max(), width), np.argsort(moments, kind="stable")
+    pixels, lines = x(moments[order]).astype(int), np.vstack([values, *([] if band is None else band)])[:, order]
+    shown = lines[np.isfinite(lines)] if np.isfinite(lines).any() else np.zeros(1)
     y = _Axis(shown.min(), shown.max(), height, True)
-    ticks = [(float(x(moment)), label(moment)) for moment in np.linspace(moments[0], moments[-1], 9)[1::2]]
+    places = np.linspace(moments.min(), moments.max(), 9 if band is None else 5)[1::2]
+    ticks = [(float(x(moment)), label(moment)) for moment in moments[order][moments[order].searchsorted(places)]]
     chart = Chart(title, "", "", width, height, ticks, y.ticks(count=3))
-    marked = np.bincount(pixels[flagged], minlength=width + 1) > 0
+    marked = np.bincount(pixels[flagged[order]], minlength=width + 1) > 0
+    marked = (
+        marked[pixels[(np.searchsorted(pixels, np.arange(width + 1), "right") - 1).clip(0)]]
+        if band is not None
+        else marked
+    )
     spans = np.flatnonzero(np.diff(marked, prepend=False, append=False)).reshape(-1, 2)
     chart.boxes = [(start, 0, max(stop - start, 2), height, "span") for start, stop in spans.tolist()]
-    if finite.any():
-        columns, starts = np.unique(pixels[finite], return_index=True)
-        ends = np.stack([np.minimum.reduceat(shown, starts), np.maximum.reduceat(shown, starts)], axis=1)
-        chart.lines = [(_points(columns.repeat(2), y(ends.ravel())), "signal")]
+
+    def ends(line: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        columns, starts = np.unique(pixels[finite := np.isfinite(line)], return_index=True)
+        return columns, y(np.minimum.reduceat(line[finite], starts)), y(np.maximum.reduceat(line[finite], starts))
+
+    columns, low, high = ends(lines[0])
+    chart.lines = [(_points(columns.repeat(2), np.column_stack([low, high]).ravel()), "signal")]
+    if band is not None:
+        (forth, low, _), (back, _, high) = ends(lines[1]), ends(lines[2])
+        chart.band = _points(np.append(forth, back[::-1]), np.append(low, high[::-1]))
     return chart

@@ -19,13 +19,14 @@ class Case:
     """One of the highest-scoring inputs."""
 
     name: str
-    score: float
-    p_value: float
+    score: float | None  # a silence has none
+    p_value: float | None
     is_anomaly: bool
     reasons: list[str] = field(default_factory=list)
     pictures: list[str] = field(default_factory=list)
     tokens: list[tuple[str, float]] = field(default_factory=list)  # text, and heat from 0 to 1
     cells: dict[str, Any] = field(default_factory=dict)
+    charts: list[Chart] = field(default_factory=list)
 
 
 class Findings:
@@ -36,6 +37,7 @@ class Findings:
         self.outside = np.zeros((2, len(detector.taps)))  # summed over normal and flagged inputs
         self.timelines: list[Chart] = []
         self.cases: list[Case] = []
+        self.incidents: int | None = None  # of a series, whose cases are the strongest of them
         self._top: list[tuple[float, int, Any]] = []
 
     def add(self, report: Report[Any], keep: Callable[[int], Any]) -> None:

@@ -1,1 +1,1 @@
-"""Sensor series: a causal filter bank in front of the table guard."""
+"""Sensor series: causal filters in front of a table's network, and the patterns that readings keep to."""

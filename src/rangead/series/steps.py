@@ -1,73 +1,106 @@
-"""From a table to readings in time order."""
+"""From a table's rows to each machine's steps in time order."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 
-from rangead.files import DAY, CellReader, is_dotted_clock, looks_like_dates, select
-from rangead.support.notes import note
+from rangead.files import DAY, CellReader, select
+from rangead.format.schema import stored
+from rangead.series.fleet import Lines, key_of
 from rangead.tables.columns import Column, blanked, raw_values, stand_ins_of
 
-MAX_READINGS = 150_000_000  # a series is read whole, and these take a few GB
+MAX_READINGS = 150_000_000  # that are held at once, which takes a few GB
+
+
+@stored("log")
+@dataclass(frozen=True)
+class Log:
+    """An entry for each step."""
+
+    moments: np.ndarray
+    clock: np.ndarray  # the moments as the local clock shows them
+    readings: np.ndarray  # [step, sensor]
+    failed: np.ndarray  # [step, check]
+
+    def __post_init__(self) -> None:
+        if not len(self.moments) == len(self.clock) == len(self.readings) == len(self.failed):
+            raise ValueError("the log's arrays do not fit together")
+
+    def __len__(self) -> int:
+        return len(self.moments)
+
+    def __getitem__(self, steps: slice | np.ndarray) -> Log:
+        return Log(*(array[steps] for array in vars(self).values()))
+
+    @staticmethod
+    def join(parts: Sequence[Log]) -> Log:
+        return Log(*map(np.concatenate, zip(*(vars(part).values() for part in parts), strict=True)))
+
+
+class Stretch(NamedTuple):
+    """One machine's steps in a log. Those before `first` came with earlier rows."""
+
+    name: str
+    start: int
+    first: int
+    stop: int
 
 
 @dataclass(frozen=True)
 class Steps:
-    """A series in time order. Step i was row `order[i]` of the `table`."""
+    """Some rows of a table, each after its machine's history. Row i is step `places[i]` of the log."""
 
-    moments: np.ndarray
-    clock: np.ndarray  # the moments as the local clock shows them
-    readings: np.ndarray
-    order: np.ndarray
+    log: Log
+    lines: Lines
+    stretches: list[Stretch]
+    places: np.ndarray
     table: pl.DataFrame
-    cells: CellReader
+    is_last: bool = True  # no more rows follow
 
 
-def read_steps(table: pl.DataFrame, time: str | None, sensors: Sequence[Column], cells: CellReader) -> Steps:
-    """Without `sensors`, only the order."""
-    if table.height * len(sensors) > MAX_READINGS:
-        raise ValueError(f"A series of {table.height:,} steps by {len(sensors)} sensors is past the limit. Split it.")
-    steps = np.arange(table.height, dtype=float)
-    moments, clock = (steps, steps) if time is None else _moments(select(table, [time])[time], cells)
-    order = np.argsort(moments, kind="stable")
-    if (np.diff(moments) < 0).any():
-        note(f"The rows are not in the order of {time!r}; they are taken in time order.")
-    if repeated := int((np.diff(moments[order]) == 0).sum()):
-        note(f"{repeated:,} rows repeat a timestamp; each counts as a step of its own.")
-    return Steps(
-        moments[order],
-        clock[order],
-        readings_of(table, sensors, cells)[order] if sensors else steps,
-        order,
-        table,
-        cells,
-    )
+class Arranged(NamedTuple):
+    order: np.ndarray  # of the rows: machine by machine, and in time order
+    names: list[str]
+    edges: list[int]  # where each machine starts in that order, and where the last one ends
+    is_sorted: bool  # each machine's rows were in time order
+    repeats: int  # rows with the moment of the one before
+
+
+def arrange(table: pl.DataFrame, by: str | None, moments: np.ndarray, dated: bool) -> Arranged:
+    codes, names = np.zeros(len(table), np.int64), [""][: len(table)]
+    if by is not None:
+        codes, names = machines_of(select(table, [by])[by])
+    order = np.argsort(codes, kind="stable")
+    same = np.diff(codes[order]) == 0
+    if not (is_sorted := bool((np.diff(moments[order])[same] >= 0).all())):
+        if dated and 0 <= moments.min() <= moments.max() < DAY:
+            raise ValueError(
+                "The time column has times of day that start over, so the order of the rows is unknown. "
+                "Use a column with the date too."
+            )
+        order = np.lexsort((moments, codes))
+    repeats = int((np.diff(moments[order])[same] == 0).sum())
+    return Arranged(order, names, [0, *np.bincount(codes).cumsum().tolist()], is_sorted, repeats)
 
 
 def readings_of(table: pl.DataFrame, sensors: Sequence[Column], cells: CellReader) -> np.ndarray:
+    if table.height * len(sensors) > MAX_READINGS:
+        raise ValueError(
+            f"{table.height:,} steps of {len(sensors)} sensors are past the limit for one piece. "
+            "Split them, or score them from a file that is in time order."
+        )
     return blanked(np, raw_values(sensors, table, cells), stand_ins_of(sensors))
 
 
-def _moments(column: pl.Series, cells: CellReader) -> tuple[np.ndarray, np.ndarray]:
-    if dated := is_dated(column, cells):
-        moments, clock = cells.moments(column, column.dtype == pl.String and is_dotted_clock(column))
-    else:
-        cells.learn_decimal([column])
-        moments = clock = cells.numbers(column)
-    if not np.isfinite(moments).all():
-        row = int(np.argmin(np.isfinite(moments)))
-        raise ValueError(f"Row {row + 1} has {column[row]!r} in {column.name!r}, which is neither a date nor a number.")
-    if dated and (moments < DAY).all() and (moments >= 0).all() and (np.diff(moments) < 0).any():
-        raise ValueError(
-            f"{column.name!r} has times of day that start over, so the order of the rows is unknown. "
-            "Use a column with the date too."
-        )
-    return moments, clock
-
-
-def is_dated(column: pl.Series, cells: CellReader) -> bool:
-    if column.dtype.is_float() or not column.count():
-        return False
-    return column.dtype in (pl.Date, pl.Datetime) or looks_like_dates(cells.text(column.head(200)).drop_nulls())
+def machines_of(column: pl.Series) -> tuple[np.ndarray, list[str]]:
+    """Each row's machine, and their names as first written."""
+    cells = column.fill_nan(None) if column.dtype.is_float() else column
+    cells = cells.cast(pl.String).fill_null("").str.strip_chars()
+    if (empty := cells == "").any():
+        raise ValueError(f"Row {empty.arg_true()[0] + 1} has nothing in {column.name!r}, so its machine is unknown.")
+    written, found = cells.unique(maintain_order=True), dict[str, tuple[int, str]]()
+    codes = [found.setdefault(key_of(name), (len(found), name))[0] for name in written]
+    return cells.replace_strict(written, codes, return_dtype=pl.Int64).to_numpy(), [name for _, name in found.values()]

@@ -120,7 +120,7 @@ def fit_table(
             taught, held = (other.features(rows[side]) for side in (split.training, split.held_out))
             return [
                 take_turn(
-                    other, [taught[taught.sound].values], _known(other, anomalies, settings, cells), [held], settings
+                    other, [taught[taught.sound].values], known_of(other, anomalies, settings, cells), [held], settings
                 )
             ]
         return []
@@ -128,7 +128,9 @@ def fit_table(
     source, rows, split = learn(first)
     aside = np.delete(numbers, split.training)
     turns = (held for split in first.turns(settings) for held in turn(split))
-    return fit_rows(source, data, rows, split, aside, settings, cells, anomalies, turns)
+    return fit_rows(
+        source, data, rows, split, aside, settings, cells, known_of(source, anomalies, settings, cells), turns
+    )
 
 
 def checks_of(schema: Schema, columns: Sequence[Column]) -> tuple[Check, ...]:
@@ -189,11 +191,10 @@ def fit_rows(
     aside: np.ndarray,
     settings: Settings,
     cells: CellReader,
-    anomalies: Any,
-    turns: Iterable[Held] = (),
+    known: np.ndarray,
+    turns: Iterable[Held],
 ) -> Fitted:
     """`split` is of the `sample`. The rows of `data` with the numbers `aside` teach nothing."""
-    known = _known(source, anomalies, settings, cells)
     vary = bool(np.ptp(source.column_values(sample[split.training[:1000]]), axis=0).any())
     fitted = fit_source(
         source, data, settings, sample[split.held_out], known, aside=aside, turns=turns, inputs_vary=vary
@@ -205,7 +206,7 @@ def fit_rows(
     return replace(fitted, source=replace(source, spelling=cells.remembered()), detector=detector)
 
 
-def _known(source: NetworkSource, anomalies: Any, settings: Settings, cells: CellReader) -> np.ndarray:
+def known_of(source: NetworkSource, anomalies: Any, settings: Settings, cells: CellReader) -> np.ndarray:
     """They are read as new rows will be, which may be spelt otherwise than the normal ones."""
     return known_rows(replace(source, spelling=cells.remembered()), anomalies, settings)
 

@@ -37,7 +37,7 @@ class Wording:
             return Reason(column.name, cell, f"not a {'date' if column.kind == DATE else 'finite number'}")
         if column.kind == DATE:
             return Reason(column.name, cell, self._date(values))
-        return Reason(column.name, cell, usual_range(value, *self.usual[0]))
+        return Reason(column.name, cell, usual_range(value, *self.usual[0], cell))
 
     def _category(self, code: int) -> str:
         if code == UNSEEN:

@@ -50,7 +50,7 @@ class Rows:
     def cells(self) -> pl.DataFrame:
         """The rows as they were written."""
         assert self.table is not None and self.at is not None
-        consecutive = len(self.at) and self.at[-1] - self.at[0] == len(self.at) - 1
+        consecutive = len(self.at) and (np.diff(self.at) == 1).all()
         return self.table.slice(self.at[0], len(self.at)) if consecutive else self.table[self.at]
 
 
@@ -123,6 +123,9 @@ class NetworkSource(Source[Rows]):
             cells = written[name][rows].to_list() if written else [raw[0] for raw in values]
             for row, rank, raw, cell in zip(rows.tolist(), ranks.tolist(), values, cells, strict=True):
                 reasons[row][rank] = wording.reason(raw, cell)
+        return self.with_failed_checks(batch, reasons)
+
+    def with_failed_checks(self, batch: Rows, reasons: list[list[Reason]]) -> list[list[Reason]]:
         failed = np.zeros((0, 0)) if batch.failed is None else batch.failed
         for row in np.flatnonzero(failed.any(axis=1)).tolist():
             # The other columns keep the blame only for what is unreadable.

@@ -1,0 +1,101 @@
+"""What a job carries over from one run on a series to the next."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from rangead.format.schema import stored
+from rangead.series.incidents import Incident, Incidents
+from rangead.series.source import SeriesSource
+from rangead.series.steps import Log
+from rangead.series.stream import Stream
+from rangead.support.notes import note
+
+
+@stored("snapshots")
+@dataclass(frozen=True)
+class Snapshots:
+    """Each machine as it was at some moment: its latest steps, and its latest incident."""
+
+    keys: tuple[str, ...]
+    ends: np.ndarray  # of each machine's steps in the log
+    log: Log
+    valid_until: np.ndarray  # the moment of the step that came next; infinite if none has
+    incidents: np.ndarray  # [machine, start or moment of the last flag], or NaN
+
+    def __post_init__(self) -> None:
+        counts = {len(self.keys), len(self.ends), len(self.valid_until), len(self.incidents)}
+        sizes = np.diff(self.ends, prepend=0)
+        if len(counts) > 1 or self.incidents.shape[1] != 2 or (sizes < 0).any() or sizes.sum() != len(self.log):
+            raise ValueError("the machines' histories do not fit together")
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    tail: Log
+    valid_until: float
+    incident: tuple[float, float]
+
+
+class Memory:
+    """Keeps each machine as the last run left it and as that run found it, so the last file can be scored again."""
+
+    def __init__(self, source: SeriesSource, saved: tuple[Snapshots, ...], incidents: Incidents | None) -> None:
+        self.source, self.incidents = source, incidents
+        self.latest, self.earlier = map(self._unpacked, saved) if saved else ({}, {})
+        self._used: dict[str, Snapshot] = {}
+
+    def recall(self, key: str, first: float) -> Log | None:
+        """The steps that came just before the moment `first`."""
+        found = Snapshot(self._no_steps, first, (np.nan, np.nan))
+        for snapshot in filter(None, (self.latest.get(key), self.earlier.get(key))):
+            if next(iter(snapshot.tail.moments), -np.inf) < first <= snapshot.valid_until:
+                tail = snapshot.tail[snapshot.tail.moments < first]
+                found = Snapshot(
+                    tail, first, snapshot.incident if not snapshot.incident[1] >= first else found.incident
+                )
+                break
+        else:
+            if key in self.latest:
+                note("The state has no history from just before these rows, so they start afresh.")
+        if self.incidents and not np.isnan(found.incident[0]):
+            start, until = found.incident
+            self.incidents.latest[key] = Incident("", "anomaly", start, start, is_certain=True, until=until)
+        self._used[key] = found
+        return found.tail
+
+    def after(self, stream: Stream) -> tuple[Snapshots, Snapshots]:
+        """An older file changes nothing."""
+        latest, earlier = dict(self.latest), dict(self.earlier)
+        for key, machine in stream.machines.items():
+            if key not in latest or machine.tail.moments[-1] >= latest[key].tail.moments[-1]:
+                incident = self.incidents and self.incidents.latest.get(key)
+                ends = (incident.start or 0.0, incident.until) if incident else self._used[key].incident
+                latest[key], earlier[key] = Snapshot(machine.tail[-self.source.window :], np.inf, ends), self._used[key]
+        return self._packed(latest), self._packed(earlier)
+
+    @property
+    def _no_steps(self) -> Log:
+        sizes = len(self.source.sensors), len(self.source.checks)
+        return Log(np.empty(0), np.empty(0), np.empty((0, sizes[0])), np.empty((0, sizes[1]), bool))
+
+    def _packed(self, snapshots: dict[str, Snapshot]) -> Snapshots:
+        tails = [snapshot.tail for snapshot in snapshots.values()]
+        return Snapshots(
+            tuple(snapshots),
+            np.cumsum(list(map(len, tails)), dtype=np.int64),
+            Log.join([self._no_steps, *tails]),
+            np.array([snapshot.valid_until for snapshot in snapshots.values()]),
+            np.reshape([snapshot.incident for snapshot in snapshots.values()], (-1, 2)),
+        )
+
+    def _unpacked(self, saved: Snapshots) -> dict[str, Snapshot]:
+        # A guard that was fitted again may have other checks, and earlier steps are not judged again.
+        log, starts = (
+            replace(saved.log, failed=np.zeros((len(saved.log), len(self.source.checks)), bool)),
+            [0, *saved.ends],
+        )
+        return {
+            key: Snapshot(log[starts[at] : starts[at + 1]], saved.valid_until[at], tuple(saved.incidents[at]))
+            for at, key in enumerate(saved.keys)
+        }

@@ -1,0 +1,174 @@
+"""How far each sensor's latest window lies from the nearest of its normal shapes, whatever its level."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from rangead.detector import FAR
+from rangead.format.schema import stored
+from rangead.kernels.linear import BLOCK_ROWS, multiply, pack, scratch
+from rangead.kernels.penalties import nearest
+from rangead.kernels.threads import inline_kernel, kernel
+from rangead.methods.groups import find_groups, group_means
+from rangead.series.filters import LONGEST_SPAN
+from rangead.series.fleet import Lines
+
+MOST_POINTS = 32  # a longer window is averaged down to so many
+# All sensors together get about so many shapes of a length, within these limits for each.
+SHAPES, FEWEST_SHAPES, MOST_SHAPES = 1024, 32, 256
+MOST_WINDOWS, FEWEST_WINDOWS = 4000, 3  # to learn from in all, and for one shape
+FLEET_FACTOR = 4  # a fleet has up to so many times the shapes and the windows
+# A cycle is a peak of the autocorrelation that stands out by so much. A short one is repeated up to SHORTEST steps.
+PROMINENCE, SHORTEST, LONGEST, WITHOUT_CYCLE = 0.1, 24, 400, 96
+FEWEST_REPEATS = 16  # of a window in the history, where no cycle sets its length
+LARGEST = 1e6  # deviations, whose square single precision still holds
+
+
+@stored("shapes")
+@dataclass(frozen=True)
+class Shapes:
+    """A window is cut into points, the newest first, and each is the mean of `width` readings."""
+
+    width: int
+    judged: int  # the newest points, whose misfit counts; the older ones only choose the shape
+    means: np.ndarray  # [sensor, shape, point]; a sensor with fewer shapes repeats them
+
+    def __post_init__(self) -> None:
+        if not (self.means.size and 0 < self.judged <= self.means.shape[2] <= self.length <= LONGEST_SPAN):
+            raise ValueError("the shapes do not fit together")
+
+    def __getstate__(self) -> dict[str, Any]:
+        # The packed arrays are made again after unpickling, aligned and writable.
+        return dict(width=self.width, judged=self.judged, means=self.means)
+
+    @property
+    def length(self) -> int:
+        return self.width * self.means.shape[2]
+
+    def match(self, lines: Lines, steps: np.ndarray, misfits: np.ndarray, expected: np.ndarray) -> None:
+        """Fills two `[step, sensor]` arrays: the mean squared misfit, and the reading that the shape expects."""
+        _match(lines.values, lines.history, steps, self.width, self.judged, *self._packed, misfits, expected)
+
+    @cached_property
+    def _packed(self) -> tuple[np.ndarray, ...]:
+        """With a bias for each number of points that a short history has, under which only those are compared."""
+        means = np.array(self.means, np.float32, order="C")
+        sums, squares = (np.cumsum(part, axis=2, dtype=np.float64) for part in (means, means * means))
+        bias = -0.5 * (squares - sums * sums / np.arange(1, 1 + means.shape[2]))
+        return means, np.array(bias.swapaxes(1, 2), np.float32, order="C"), *pack([shapes.T for shapes in means])
+
+
+def period_of(histories: list[np.ndarray]) -> int:
+    """The steps of the sensors' main cycle, from the `[sensor, step]` values of some machines."""
+    steps = int(np.median([values.shape[1] for values in histories]))
+    lags = np.zeros(min(LONGEST, steps // 4) + 2)
+    for values in histories:
+        power = np.square(abs(np.fft.rfft(np.nan_to_num(values, posinf=0, neginf=0), values.shape[1] + len(lags))))
+        lags += np.fft.irfft(power.sum(axis=0), values.shape[1] + len(lags))[: len(lags)]
+    # A peak's rise from the lowest point before it, and its fall to the lowest point after it.
+    rise, fall = lags - np.minimum.accumulate(lags), lags - np.minimum.accumulate(lags[::-1])[::-1]
+    peaks = np.minimum(np.minimum(rise, fall), lags / 2) > PROMINENCE * lags[0]
+    period = int(np.where(peaks, lags, -np.inf).argmax()) or min(WITHOUT_CYCLE, steps // FEWEST_REPEATS)
+    return max(period, 1) * -(-SHORTEST // max(period, 1))
+
+
+def learn_shapes(
+    lines: Lines, steps: np.ndarray, length: int, judged: float, machines: int, random: np.random.Generator
+) -> Shapes:
+    """From the windows of about this `length` that end on these `steps`."""
+    width = -(-length // MOST_POINTS)
+    points = max(2, round(length / width))
+    steps = steps[lines.history[steps] >= min(width * points - 1, np.median(lines.history[steps]))]
+    steps = np.sort(random.permutation(steps)[: MOST_WINDOWS * min(machines, FLEET_FACTOR)])
+    most = int(np.clip(SHAPES * min(machines, FLEET_FACTOR) // len(lines.values), FEWEST_SHAPES, MOST_SHAPES))
+    windows = (_windows(line, lines.history, steps, width, points) for line in lines.values)
+    means = [group_means(values, find_groups(values, most, FEWEST_WINDOWS, random)) for values in windows]
+    return Shapes(width, max(1, int(points * judged)), _stacked(means))
+
+
+def with_shapes_of(shapes: Shapes, lines: Lines, unusual: np.ndarray, random: np.random.Generator) -> Shapes:
+    """More shapes, for the windows that end on the `unusual[step, sensor]` steps. The oldest added ones make room."""
+    means, points = [], shapes.means.shape[2]
+    for line, odd, known in zip(lines.values, unusual.T, shapes.means, strict=True):
+        steps = random.permutation(np.flatnonzero(odd & (lines.history >= shapes.length - 1)))[:MOST_WINDOWS]
+        known = known[np.sort(np.unique(known, axis=0, return_index=True)[1])]
+        if len(steps) >= FEWEST_WINDOWS:
+            windows = _windows(line, lines.history, steps, shapes.width, points)
+            added = group_means(windows, find_groups(windows, 2 * FEWEST_SHAPES, 2 * FEWEST_WINDOWS, random))
+            known = np.vstack([known[:MOST_SHAPES], np.vstack([known[MOST_SHAPES:], added])[-MOST_SHAPES:]])
+        means.append(known)
+    return replace(shapes, means=_stacked(means))
+
+
+def _stacked(means: list[np.ndarray]) -> np.ndarray:
+    return np.stack([np.resize(part, (max(map(len, means)), part.shape[1])) for part in means])
+
+
+@inline_kernel
+def _window(line: Any, step: int, count: int, width: int, cache: Any, tags: Any, out: Any) -> float:
+    """Writes `count` points less their mean, which it returns. Points that lack readings are NaN."""
+    total, known = 0.0, 0
+    for point in range(count):
+        end = step - point * width
+        slot = end & (len(tags) - 1)
+        if tags[slot] != end:  # neighbouring steps share their points
+            part, readings = 0.0, 0
+            for back in range(width):
+                if np.isfinite(line[end - back]):
+                    part, readings = part + min(max(line[end - back], -LARGEST), LARGEST), readings + 1
+            cache[slot], tags[slot] = part / readings, end
+        out[point] = cache[slot]
+        if cache[slot] == cache[slot]:
+            total, known = total + cache[slot], known + 1
+    for point in range(count):
+        out[point] -= np.float32(total / known)
+    return total / known
+
+
+@inline_kernel
+def _cache(length: int) -> tuple[np.ndarray, np.ndarray]:
+    size = 1
+    while size <= length:
+        size *= 2
+    return np.empty(size), np.full(size, -1)
+
+
+@kernel
+def _windows(line: np.ndarray, history: np.ndarray, steps: np.ndarray, width: int, points: int) -> np.ndarray:
+    out, (cache, tags) = np.zeros((len(steps), points), np.float32), _cache(width * points)
+    for row, step in enumerate(steps):
+        _window(line, step, min(points, (history[step] + 1) // width), width, cache, tags, out[row])
+        for point in range(points):
+            out[row, point] = out[row, point] if abs(out[row, point]) < FAR else 0
+    return out
+
+
+@kernel
+def _match(values: Any, history: Any, steps: Any, width: int, judged: int, *arrays: Any) -> None:
+    means, bias, panels, spans, misfits, expected = arrays
+    _, shapes, points = means.shape
+    windows, block, leads = scratch(len(steps), points), scratch(len(steps), points), scratch(len(steps), shapes)
+    (cache, tags), levels = _cache(width * points), np.empty(len(block))
+    for sensor in range(len(values)):
+        tags[:] = -1
+        for start in range(0, len(steps), BLOCK_ROWS):
+            rows = min(BLOCK_ROWS, len(steps) - start)
+            for row in range(rows):
+                count, window = min(points, (history[steps[start + row]] + 1) // width), windows[row]
+                levels[row] = _window(values[sensor], steps[start + row], count, width, cache, tags, window)
+                for point in range(points):
+                    block[row, point] = window[point] if point < count and window[point] == window[point] else 0
+            multiply(block, rows, panels[sensor], spans[sensor], shapes, leads)
+            for row in range(rows):
+                count, window = min(points, (history[steps[start + row]] + 1) // width), windows[row]
+                shape = means[sensor, nearest(leads[row, :shapes], bias[sensor, max(count - 1, 0)])]
+                middle, total = np.float32(0), np.float32(0)
+                for point in range(count if count < points else 0):
+                    middle += shape[point] / np.float32(count)
+                for point in range(min(count, judged)):
+                    error = window[point] - shape[point] + middle
+                    total += error * error if error == error else np.float32(0)
+                misfits[start + row, sensor] = total / judged
+                expected[start + row, sensor] = levels[row] + shape[0] - middle
