@@ -21,6 +21,8 @@ DETECTION = [
     "commands",
     "regression",
     "series",
+    "tsb",
+    "fleet",
     "drift",
     "language",
     "chat",

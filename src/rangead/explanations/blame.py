@@ -14,6 +14,7 @@ MAX_REASONS = 3  # as many as a person reads
 SUSPECTS = 6  # columns tried for each row, in three ways each
 VALUES = 48  # kept of each column, so its "usual" ends are about the 1st and 99th percentile
 USUAL_ROWS = 8192  # enough for those ends
+GOLDEN = 0.618034
 CHUNK = 512  # rows repaired at once, which bounds the memory of their trials
 
 
@@ -70,8 +71,10 @@ def with_more(usual: Usual, inputs: np.ndarray, share: float) -> Usual:
 def _ranked(sample: np.ndarray, edges: np.ndarray, count: int = VALUES) -> np.ndarray:
     """So many evenly spaced values of each column, in ascending order."""
     ranks = ((np.arange(count) + 0.5) / max(count, 1) * len(sample)).astype(int)
+    # Among equal first values, even spacing would keep meeting the same later ones, such as one weekday.
+    uneven = ((np.arange(count) + np.arange(count) * GOLDEN % 1) / max(count, 1) * len(sample)).astype(int)
     runs = (sample[:, start:stop] for start, stop in pairwise(edges))
-    return np.hstack([(np.sort(run, 0) if run.shape[1] == 1 else run[np.lexsort(run.T[::-1])])[ranks] for run in runs])
+    return np.hstack([np.sort(run, 0)[ranks] if run.shape[1] == 1 else run[np.lexsort(run.T[::-1])[uneven]] for run in runs])
 
 
 def blame(inputs: np.ndarray, usual: Usual, score: Callable[[np.ndarray], np.ndarray], cut: float) -> np.ndarray:

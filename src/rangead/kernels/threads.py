@@ -47,7 +47,7 @@ def _compiler(**options: Any) -> Callable[[Any], Any]:
 kernel = _compiler()
 # For small helpers of hot loops, where a call would cost as much as the work.
 inline_kernel = _compiler(forceinline=True)
-# For sums that are exact in any order, so that the compiler may vectorise them.
+# For sums that need no fixed order, so that the compiler may vectorise them.
 counting_kernel = _compiler(forceinline=True, fastmath={"reassoc", "nsz"})
 parallel_kernel = _compiler(parallel=True)
 prange: Any = numba.prange

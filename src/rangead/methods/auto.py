@@ -37,8 +37,8 @@ PATCH_WEIGHT, BESIDE_PATCHES = 2.0, 256
 
 # The weights of a series' views, each with the power of the number of sensors that it grows with. One reading must
 # be able to stand out among many sensors, and their levels hold their relations.
-MISFIT_WEIGHTS = dict(forecast=(1, 1), reading=(0.1, 1), shape=(1.5, 0), level=(0.4, 2), calendar=(2, 1), stuck=(1, 1))
-STEP_PROTOTYPES_WEIGHT, STEP_DECORRELATED_WEIGHT, STEP_RANGE_WEIGHT = (0.15, 2), (0.02, 2), 0.1
+MISFIT_WEIGHTS = dict(forecast=(1, 1), reading=(0.1, 1), shape=(1.5, 0), level=(0.4, 2), calendar=(4, 1), stuck=(1, 1))
+STEP_PROTOTYPES_WEIGHT, STEP_RANGE_WEIGHT = (0.2, 2), 0.1
 MOST_SENSORS, SERIES_POWER = 8, 2
 
 Weighted = Iterator[tuple[View, float]]
@@ -115,15 +115,9 @@ class _Recipe:
         """A series: the first tap holds its filters' outputs, and the last ones its misfits."""
         taps, runs = self.layout.taps, _runs(self.layout, [0], MAX_COLUMNS)
         ordered = np.sort(gather(self.rows, runs, False), axis=0)
-        size = min(taps[0].width + FLAT_NEURONS, MAX_COLUMNS)
-        found = [
-            (self.prototypes(runs, by_range(ordered)), STEP_PROTOTYPES_WEIGHT),
-            (self.decorrelated(self.hidden, size, unit=False), STEP_DECORRELATED_WEIGHT),
-            *(
-                (misfit_view(_runs(self.layout, [i], taps[i].width)), MISFIT_WEIGHTS[taps[i].role])
-                for i in self.misfits
-            ),
-        ]
+        found = [(self.prototypes(runs, by_range(ordered)), STEP_PROTOTYPES_WEIGHT)]
+        for i in self.misfits:
+            found.append((misfit_view(_runs(self.layout, [i], taps[i].width)), MISFIT_WEIGHTS[taps[i].role]))
         yield from ((view, weight * min(taps[-1].width, MOST_SENSORS) ** power) for view, (weight, power) in found)
 
     def with_positions(self) -> Weighted:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from rangead.format.schema import stored
-from rangead.kernels.threads import kernel
+from rangead.kernels.threads import counting_kernel, kernel
 from rangead.series.fleet import Fleet, Lines, allow
 
 # In steps. They were chosen on benchmarks, as docs/benchmarks.md says.
@@ -59,6 +59,25 @@ def learn_filters(lines: Lines, steps: np.ndarray) -> Filters:
     return Filters(np.ma.filled(abs(changes).mean(axis=1), 0))
 
 
+# These sums may be vectorised, since the order of their terms then depends on their number alone.
+@counting_kernel
+def _known_sum(values: np.ndarray) -> tuple[float, int]:
+    total, count = 0.0, 0
+    for index in range(len(values)):
+        is_known = abs(values[index]) < np.inf
+        total, count = total + (values[index] if is_known else 0.0), count + is_known
+    return total, count
+
+
+@counting_kernel
+def _changes(values: np.ndarray, usual: float) -> float:
+    total = 0.0
+    for index in range(len(values) - 1):
+        change = abs(values[index + 1] - values[index])
+        total += change if change < np.inf else usual
+    return total
+
+
 @kernel
 def _filter(
     values: Any, _: Any, entries: Any, history: Any, steps: Any, filters: Any, levels: Any, slack: Any, out: Any
@@ -71,20 +90,13 @@ def _filter(
             line, outputs = values[sensor], out[row, sensor]
             change = line[step] - line[step - 1] if reach else 0.0
             outputs[0], outputs[1] = line[step], change if np.isfinite(change) else 0.0
-            total, count, back = 0.0, 0, 0
             for index, span in enumerate(means):
-                while back < min(span, reach + 1):
-                    if np.isfinite(line[step - back]):
-                        total, count = total + line[step - back], count + 1
-                    back += 1
-                outputs[2 + index] = recent[sensor] = total / count if count else np.nan
-            total, back = 0.0, 0
+                total, count = _known_sum(line[step + 1 - min(span, reach + 1) : step + 1])
+                outputs[2 + index] = recent[sensor] = total / count
             for index, span in enumerate(noises):
-                while back < span:  # where history is lacking, the usual noise stands in
-                    change = abs(line[step - back] - line[step - back - 1]) if back < reach else np.nan
-                    total += change if np.isfinite(change) else noise[sensor]
-                    back += 1
-                outputs[2 + len(means) + index] = total / span
+                lacking = max(0, span - reach)  # for those steps the usual noise stands in
+                total = _changes(line[step + lacking - span : step + 1], noise[sensor])
+                outputs[2 + len(means) + index] = (total + lacking * noise[sensor]) / span
         allow(recent, levels[entries[step]], slack[entries[step]], normal)
         for sensor in range(len(values)):
             out[row, sensor, 0] -= normal[sensor]

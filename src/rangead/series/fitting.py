@@ -40,7 +40,7 @@ WINDOWS = ((1, 1), (0.25, 1), (2, 0.5))
 SAMPLED_STEPS, SAMPLED_MACHINES = 20_000, 16
 # A trend may go on this many times as fast. With no clock, a sensor may move by so many times its range.
 TREND_SLACK, TREND_REACH = 2, 20
-ORDINARY_GROUPS = 8
+ORDINARY_GROUPS, KINKS = 8, 64
 
 
 def fit_series(
@@ -97,7 +97,7 @@ def fit_series(
     split = without_unreadable(raw, columns, Split(everything, everything))
     taps = prune(patterns.taps, settings.max_neurons and settings.max_neurons // 2)
     left = replace(settings, max_neurons=settings.max_neurons and settings.max_neurons - sum(t.width for t in taps))
-    scaling, network, _ = learn_network(raw, columns, split, lambda _: (None, None), left, options)
+    scaling, network, _ = learn_network(raw, columns, split, lambda _: (None, None), left, replace(options, hidden_layer_sizes=(KINKS,)))
     filters = replace(
         filters,
         ordinary=_ordinary(

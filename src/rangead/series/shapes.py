@@ -6,18 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from rangead.detector import FAR
 from rangead.format.schema import stored
 from rangead.kernels.linear import BLOCK_ROWS, multiply, pack, scratch
 from rangead.kernels.penalties import nearest
-from rangead.kernels.threads import inline_kernel, kernel
+from rangead.kernels.threads import counting_kernel, inline_kernel, kernel
 from rangead.methods.groups import find_groups, group_means
 from rangead.series.filters import LONGEST_SPAN
 from rangead.series.fleet import Lines
 
 MOST_POINTS = 32  # a longer window is averaged down to so many
 # All sensors together get about so many shapes of a length, within these limits for each.
-SHAPES, FEWEST_SHAPES, MOST_SHAPES = 1024, 32, 256
+SHAPES, FEWEST_SHAPES, MOST_SHAPES = 512, 32, 256
 MOST_WINDOWS, FEWEST_WINDOWS = 4000, 3  # to learn from in all, and for one shape
 FLEET_FACTOR = 4  # a fleet has up to so many times the shapes and the windows
 # A cycle is a peak of the autocorrelation that stands out by so much. A short one is repeated up to SHORTEST steps.
@@ -107,68 +106,86 @@ def _stacked(means: list[np.ndarray]) -> np.ndarray:
 
 
 @inline_kernel
-def _window(line: Any, step: int, count: int, width: int, cache: Any, tags: Any, out: Any) -> float:
-    """Writes `count` points less their mean, which it returns. Points that lack readings are NaN."""
-    total, known = 0.0, 0
-    for point in range(count):
-        end = step - point * width
-        slot = end & (len(tags) - 1)
-        if tags[slot] != end:  # neighbouring steps share their points
-            part, readings = 0.0, 0
-            for back in range(width):
-                if np.isfinite(line[end - back]):
-                    part, readings = part + min(max(line[end - back], -LARGEST), LARGEST), readings + 1
-            cache[slot], tags[slot] = part / readings, end
-        out[point] = cache[slot]
-        if cache[slot] == cache[slot]:
-            total, known = total + cache[slot], known + 1
-    for point in range(count):
-        out[point] -= np.float32(total / known)
-    return total / known
+def _points(line: Any, step: int, width: int, tags: Any, ring: Any, points: Any) -> None:
+    """Fills the `points` of the window that ends on this step. One that lacks readings is NaN.
+
+    The window one `width` earlier has all of them but the newest, and the `ring` keeps such windows.
+    """
+    slot, fresh = step % width, len(points)
+    kept = ring[slot]
+    if tags[slot, 0] == step - width and tags[slot, 1] >= len(points) - 1 > 0:
+        fresh, older = 1, points[1:]
+        for point in range(len(older)):
+            older[point] = kept[point]
+    for point in range(fresh):
+        total, readings = 0.0, 0
+        for value in line[step + 1 - (point + 1) * width : step + 1 - point * width]:
+            if np.isfinite(value):
+                total, readings = total + min(max(value, -LARGEST), LARGEST), readings + 1
+        points[point] = total / readings
+    for point in range(len(points)):
+        kept[point] = points[point]
+    tags[slot, 0], tags[slot, 1] = step, len(points)
 
 
-@inline_kernel
-def _cache(length: int) -> tuple[np.ndarray, np.ndarray]:
-    size = 1
-    while size <= length:
-        size *= 2
-    return np.empty(size), np.full(size, -1)
+@counting_kernel
+def _centre(points: np.ndarray, out: np.ndarray) -> float:
+    """Writes them less their mean, which it returns, and with 0 for those that are not known."""
+    total, known = np.float32(0), np.int32(0)
+    for point in range(len(points)):
+        is_known = points[point] == points[point]
+        total, known = total + (points[point] if is_known else np.float32(0)), np.int32(known + is_known)
+    mean = total / np.float32(known)
+    for point in range(len(points)):
+        out[point] = points[point] - mean if points[point] == points[point] else np.float32(0)
+    return float(mean)
+
+
+@counting_kernel
+def _squared_error(points: np.ndarray, shape: np.ndarray, level: Any) -> Any:
+    total = np.float32(0)
+    for point in range(len(points)):
+        error = points[point] - shape[point] - level
+        total += error * error if error == error else np.float32(0)
+    return total
 
 
 @kernel
-def _windows(line: np.ndarray, history: np.ndarray, steps: np.ndarray, width: int, points: int) -> np.ndarray:
-    out, (cache, tags) = np.zeros((len(steps), points), np.float32), _cache(width * points)
+def _windows(line: np.ndarray, history: np.ndarray, steps: np.ndarray, width: int, size: int) -> np.ndarray:
+    out, points = np.zeros((len(steps), size), np.float32), np.empty(size, np.float32)
+    tags, ring = np.zeros((width, 2), np.int64), np.empty((width, size), np.float32)
     for row, step in enumerate(steps):
-        _window(line, step, min(points, (history[step] + 1) // width), width, cache, tags, out[row])
-        for point in range(points):
-            out[row, point] = out[row, point] if abs(out[row, point]) < FAR else 0
+        count = min(size, (history[step] + 1) // width)
+        _points(line, step, width, tags, ring, points[:count])
+        _centre(points[:count], out[row])
     return out
 
 
 @kernel
 def _match(values: Any, history: Any, steps: Any, width: int, judged: int, *arrays: Any) -> None:
     means, bias, panels, spans, misfits, expected = arrays
-    _, shapes, points = means.shape
-    windows, block, leads = scratch(len(steps), points), scratch(len(steps), points), scratch(len(steps), shapes)
-    (cache, tags), levels = _cache(width * points), np.empty(len(block))
+    _, shapes, size = means.shape
+    points, block, leads = scratch(len(steps), size), scratch(len(steps), size), scratch(len(steps), shapes)
+    tags, ring = np.empty((width, 2), np.int64), np.empty((width, size), np.float32)
+    levels, counts = np.empty(len(block), np.float32), np.empty(len(steps), np.int64)
+    for row, step in enumerate(steps):
+        counts[row] = min(size, (history[step] + 1) // width)
     for sensor in range(len(values)):
-        tags[:] = -1
+        for slot in range(width):
+            tags[slot, 1] = 0
         for start in range(0, len(steps), BLOCK_ROWS):
             rows = min(BLOCK_ROWS, len(steps) - start)
             for row in range(rows):
-                count, window = min(points, (history[steps[start + row]] + 1) // width), windows[row]
-                levels[row] = _window(values[sensor], steps[start + row], count, width, cache, tags, window)
-                for point in range(points):
-                    block[row, point] = window[point] if point < count and window[point] == window[point] else 0
+                window = points[row, : counts[start + row]]
+                _points(values[sensor], steps[start + row], width, tags, ring, window)
+                levels[row] = _centre(window, block[row])
+                for point in range(len(window), size):
+                    block[row, point] = 0
             multiply(block, rows, panels[sensor], spans[sensor], shapes, leads)
             for row in range(rows):
-                count, window = min(points, (history[steps[start + row]] + 1) // width), windows[row]
+                count, level = counts[start + row], levels[row]
                 shape = means[sensor, nearest(leads[row, :shapes], bias[sensor, max(count - 1, 0)])]
-                middle, total = np.float32(0), np.float32(0)
-                for point in range(count if count < points else 0):
-                    middle += shape[point] / np.float32(count)
-                for point in range(min(count, judged)):
-                    error = window[point] - shape[point] + middle
-                    total += error * error if error == error else np.float32(0)
-                misfits[start + row, sensor] = total / judged
-                expected[start + row, sensor] = levels[row] + shape[0] - middle
+                for point in range(count if count < size else 0):  # a part of a shape has a level of its own
+                    level -= shape[point] / np.float32(count)
+                misfits[start + row, sensor] = _squared_error(points[row, : min(count, judged)], shape, level) / judged
+                expected[start + row, sensor] = level + shape[0]

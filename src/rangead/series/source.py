@@ -146,7 +146,7 @@ class SeriesSource(NetworkSource):
 
     def features(self, batch: Any) -> Features:
         features = super().features(batch)
-        features.values = np.concatenate([features.values, batch.misfits[:, self._watched]], axis=1)
+        features.values = np.concatenate([features.values, batch.misfits.take(self._watched, axis=1)], axis=1)
         return features
 
     def column_values(self, batch: Any) -> np.ndarray:
@@ -240,7 +240,7 @@ class SeriesSource(NetworkSource):
 
 def raw_steps(outputs: np.ndarray, last: Column, clock: np.ndarray, may_be_silent: bool) -> np.ndarray:
     raw = outputs.reshape(len(outputs), outputs.shape[1] * outputs.shape[2])
-    if not may_be_silent:  # with no reading at all there is nothing to look at
+    if not may_be_silent and np.isnan(raw[:, 0].sum()):  # with no reading at all there is nothing to look at
         raw[np.isnan(outputs[:, :, 0]).all(axis=1), 0] = np.inf
     return np.column_stack([raw, *date_parts(np, last, {last.name: (clock,) * 2})]) if last.kind == DATE else raw
 
