@@ -57,7 +57,9 @@ def main(run: Run) -> None:
         "one guard, with `by`": lambda seed: judged(tables, "server", seed),
         "a guard for each": lambda seed: {name: row for t in tables for name, row in judged([t], None, seed).items()},
     }
-    results = {way: [run.cached(("fleet", way, seed), judge, seed) for seed in run.seeds] for way, judge in ways.items()}
+    results = {
+        way: [run.cached(("fleet", way, seed), judge, seed) for seed in run.seeds] for way, judge in ways.items()
+    }
     for half in run.halves:
         names = [table["server"][0] for its_half, table in run.halved(tables) if its_half == half]
         means = {way: mean_of(each[name] for each in found if each for name in names) for way, found in results.items()}

@@ -51,4 +51,6 @@ def main(run: Run) -> None:
                     f"{lead.mean():+.3f} ± {sem(lead):.3f}", table[f"{name} caught"].mean(), alarms.median(), alarms.mean(),
                 ])  # fmt: skip
             header = ["", "VUS-PR", "lead", "own threshold: caught", "false alarms: median", "mean"]
-            show(f"TSB-AD, {title}, {half} half ({len(table)} series)", header, sorted(ranking, key=lambda row: -row[1]))
+            show(
+                f"TSB-AD, {title}, {half} half ({len(table)} series)", header, sorted(ranking, key=lambda row: -row[1])
+            )

@@ -2,7 +2,7 @@
 
 from rangead.fitting.addition import fit_more, with_inputs
 from rangead.fitting.building import known_rows, take_turn
-from rangead.fitting.calibration import calibrated, fused_scores, with_rate, with_share_flagged
+from rangead.fitting.calibration import calibrated, fused_scores, stretch_of, with_rate, with_share_flagged
 from rangead.fitting.held import Held, measure
 from rangead.fitting.loop import Fitted, fit_source, numbered
 from rangead.fitting.sample import Sample

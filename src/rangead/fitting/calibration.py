@@ -74,7 +74,7 @@ def calibrated(
     if held.of_turns:
         threshold = replace(threshold, direct=scores[: -held.of_turns])
     if source.window and by_rate:
-        threshold = _stretched(threshold, _stretch(scores, settings.rate))
+        threshold = _stretched(threshold, stretch_of(scores, settings.rate))
     if detector.localizer and held.peaks:
         peaks, of_patch = np.array(held.peaks), detector.localizer.detector.layout.neurons
         detector = with_map_threshold(detector, choose_threshold(peaks, settings, TIE, of_patch, held.outright))
@@ -134,7 +134,7 @@ def choose_threshold(
     return Threshold(np.append(reference, np.full(outright, _outright_score(neurons), np.float32)), cut, tie)
 
 
-def _stretch(scores: np.ndarray, rate: float) -> float:
+def stretch_of(scores: np.ndarray, rate: float) -> float:
     """Correlated scores, in time order, tell as little of their tail as far fewer independent ones would.
 
     Given k of those above the median, an exponential tail of unknown scale reaches this much further than it seems to.

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from rangead.series.fitting import FEWEST_OF_A_MACHINE
-from rangead.series.fleet import ANY, Fleet, Lines, key_of, known_mean, learn_fleet
+from rangead.series.fleet import ANY, Fleet, Lines, key_of, known_mean, learn_fleet, longest_gap
+from rangead.series.history import FEWEST_OF_A_MACHINE
 from rangead.series.patterns import CALENDAR, FIRST_SHAPE, STILL_FACTOR, longest_still
 from rangead.series.rehearsal import Rehearsal
 from rangead.series.shapes import with_shapes_of
@@ -24,7 +24,7 @@ def with_steps(source: SeriesSource, steps: Steps, seed: int) -> SeriesSource:
     random = np.random.default_rng([seed, len(steps.log)])
     source = _with_machines(source, steps, random)
     spans = [(source.fleet.entry_of.get(key_of(name), ANY), start, stop) for name, start, _, stop in steps.stretches]
-    lines = source.fleet.lines(steps.log.readings, steps.log.moments, steps.log.clock, spans)
+    lines = source.fleet.lines(steps.log, spans)
     known = [span for span in spans if span[0] != ANY or not source.fleet.by]
     for span in known:
         source = replace(source, fleet=_with_level(source, lines, *span))
@@ -41,10 +41,11 @@ def _with_machines(source: SeriesSource, steps: Steps, random: np.random.Generat
     }
     if not new:
         return source
-    added = learn_fleet(fleet.by, {name: (log.moments, log.readings) for name, log in new.items()}, source.dated)
+    gaps = np.array([longest_gap(log.moments, source.dated) for log in new.values()])
+    added = learn_fleet(fleet.by, {name: log.readings for name, log in new.items()}, gaps)
     log, edges = steps.log.join(list(new.values())), np.cumsum([0, *map(len, new.values())]).tolist()
     spans = [(entry, edges[entry], edges[entry + 1]) for entry in range(len(new))]
-    rehearsal = Rehearsal(added, added.lines(log.readings, log.moments, log.clock, spans), spans, source.window, random)
+    rehearsal = Rehearsal(added, added.lines(log, spans), spans, source.window, random)
     calendar = patterns.calendar and patterns.calendar.for_machines(len(new))
     learnt, *_ = rehearsal.learn(source.filters, lambda _: (patterns.forecast, patterns.shapes), calendar)
     return replace(source, fleet=fleet.joined(added), patterns=patterns.joined(learnt))

@@ -12,6 +12,7 @@ from rangead.series.fleet import Fleet, Lines, allow
 
 # In steps. They were chosen on benchmarks, as docs/benchmarks.md says.
 MEAN_SPANS, NOISE_SPANS = (8, 32, 96), (24, 96)
+WINDOW = max(MEAN_SPANS + NOISE_SPANS) + 1
 LONGEST_SPAN = 2**16  # that a file may ask for, since each step sums its span afresh
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from rangead.files import DAY
 from rangead.format.schema import stored
 from rangead.kernels.threads import inline_kernel
+from rangead.series.log import Log
 
 ANY = 0  # the entry of a single series; in a fleet, that of any machine which has none
 # A level that moved by w deviations between these parts of the history will move further, so it is free within
@@ -53,15 +54,16 @@ class Fleet:
     def entry_of(self) -> dict[str, int]:
         return {key_of(name): entry for entry, name in enumerate(self.names)}
 
-    def lines(self, readings: np.ndarray, moments: np.ndarray, clock: np.ndarray, spans: list[Any]) -> Lines:
+    def lines(self, log: Log, spans: list[tuple[int, int, int]]) -> Lines:
         """`spans` has the entry, the start and the stop of each machine's steps."""
+        readings, moments = log.readings, log.moments
         values, (entries, starts) = np.empty(readings.shape[::-1]), np.zeros((2, len(moments)), np.int64)
         for entry, start, stop in spans:
             values[:, start:stop] = ((readings[start:stop] - self.centre[entry]) / self.scale[entry]).T
             entries[start:stop], starts[start:stop] = entry, start
         steps = np.arange(len(moments))
         restarts = np.diff(moments, prepend=-np.inf) > self.longest_gap[entries]
-        return Lines(values, clock, entries, steps - np.maximum.accumulate(np.where(restarts, steps, starts)))
+        return Lines(values, log.clock, entries, steps - np.maximum.accumulate(np.where(restarts, steps, starts)))
 
     def joined(self, other: Fleet) -> Fleet:
         levels = np.zeros((len(other.names), *self.levels.shape[1:]))
@@ -78,11 +80,9 @@ def key_of(name: Any) -> str:
     return re.sub(r"^0*(\d+)([.,]0+)?$", r"\1", str(name).strip().casefold())
 
 
-def learn_fleet(by: str | None, histories: dict[str, tuple[np.ndarray, np.ndarray]], dated: bool) -> Fleet:
-    """From each machine's moments and readings."""
-    gaps = np.array([_longest_gap(moments, dated) for moments, _ in histories.values()])
-    centre, scale, slack = np.stack([_level(readings) for _, readings in histories.values()], axis=1)
-    return Fleet(by, tuple(histories), gaps, centre, scale, slack, np.zeros_like(centre)[:, None])
+def learn_fleet(by: str | None, readings: dict[str, np.ndarray], longest_gaps: np.ndarray) -> Fleet:
+    centre, scale, slack = np.stack(list(map(_level, readings.values())), axis=1)
+    return Fleet(by, tuple(readings), longest_gaps, centre, scale, slack, np.zeros_like(centre)[:, None])
 
 
 def with_any_machine(fleet: Fleet) -> Fleet:
@@ -110,7 +110,7 @@ def allow(recent: np.ndarray, levels: np.ndarray, slack: np.ndarray, out: np.nda
         out[sensor] = level + min(max(offset, -slack[sensor]), slack[sensor])
 
 
-def _longest_gap(moments: np.ndarray, dated: bool) -> float:
+def longest_gap(moments: np.ndarray, dated: bool) -> float:
     """Gaps that came more than once, such as nights and weekends, are usual."""
     gaps = np.sort(np.diff(moments))
     if not len(gaps := gaps[gaps > 0]):

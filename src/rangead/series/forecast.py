@@ -40,5 +40,7 @@ def forecast_errors(values: Any, history: Any, steps: Any, weights: Any, squares
     for sensor in range(len(values)):
         line = values[sensor]
         for row, step in enumerate(steps):
-            error = line[step] - _weighted_sum(line[step - lags : step], weights[sensor]) if history[step] >= lags else 0
+            error = (
+                line[step] - _weighted_sum(line[step - lags : step], weights[sensor]) if history[step] >= lags else 0
+            )
             squares[row, sensor] = error * error if np.isfinite(error) else 0

@@ -18,6 +18,7 @@ from rangead.series.steps import Steps
 from rangead.series.stream import Silence
 
 CALM_STEPS = 12  # an incident is over after so many unflagged steps, or after half of the longest window
+STRONG = 2  # an incident reaches so many times the threshold, or is flagged for as long as the longest window
 MOST_COMPARED = 2048  # steps of a run of flags in which the worst reading is looked for
 
 
@@ -34,6 +35,7 @@ class Incident:
     reasons: list[Reason] = field(default_factory=list)
     is_certain: bool = False  # its ends are those of certain steps, not of all flagged ones
     until: float = -np.inf  # the moment of its last flagged step
+    flagged: int = 0  # steps
 
     def extend(self, later: Incident) -> None:
         if later.is_certain >= self.is_certain:
@@ -41,6 +43,7 @@ class Incident:
             self.end, self.is_certain = later.end, later.is_certain
         if (later.peak or 0) > (self.peak or 0):
             self.peak, self.peak_time, self.reasons = later.peak, later.peak_time, later.reasons
+        self.flagged += later.flagged
         self.who, self.until, self.kind = later.who, later.until, max(self.kind, later.kind)
 
 
@@ -49,7 +52,8 @@ class Incidents:
 
     def __init__(self, guard: Guard[Any]) -> None:
         assert isinstance(guard.source, SeriesSource)
-        self.guard, self.source, self.found = guard, guard.source, list[Incident]()
+        self.guard, self.source, self._all = guard, guard.source, list[Incident]()
+        self.longest = max([2 * CALM_STEPS, *(kind.span for kind in self.source.kinds)])
         # Each machine's latest incident, which may be that of an earlier run.
         self.latest: dict[str, Incident] = {}
         self._waiting: dict[str, int] = {}
@@ -64,16 +68,22 @@ class Incidents:
             edges = start + np.flatnonzero(np.diff(flags, prepend=False, append=False))
             runs += [(name, np.arange(*run)) for run in edges.reshape(-1, 2)]
             start += len(part)
-        calm = max(CALM_STEPS, max((kind.span for kind in self.source.kinds), default=0) // 2) * self.source.interval
+        calm = self.longest // 2 * self.source.interval
         for since, incident in self._of_runs(steps, places, hindsight, runs):
             latest = self.latest.get(key := key_of(incident.who))
             if not latest or since - latest.until > calm:
                 self.latest[key] = incident
-                self.found.append(incident)
+                self._all.append(incident)
             else:
-                self.found += [latest] * (latest.peak is None)
+                self._all += [latest] * (latest.peak is None)
                 latest.extend(incident)
         return hindsight
+
+    @property
+    def found(self) -> list[Incident]:
+        """Normal data has flags too, at the false-alarm rate. Those are mild and soon over."""
+        least = STRONG * self.guard.threshold
+        return [each for each in self._all if (each.peak or 0) >= least or each.flagged >= self.longest]
 
     def with_silences(self, silences: list[Silence]) -> list[Incident]:
         quiet = [Incident(name, "silence", after, until) for name, after, until in silences]
@@ -114,7 +124,7 @@ class Incidents:
             start, end, peak_time = log.clock[places[[extent[0], extent[-1], extent[scores[extent].argmax()]]]].tolist()
             since, until = log.moments[places[rows[[0, -1]]]].tolist()
             peak = float(scores[rows].max())
-            yield since, Incident(name, kind, start, end, peak, peak_time, reasons, len(certain) > 0, until)
+            yield since, Incident(name, kind, start, end, peak, peak_time, reasons, len(certain) > 0, until, len(rows))
 
     def _reasons(self, strongest: StepRows, blamed: np.ndarray, extent: np.ndarray) -> list[Reason]:
         """Each sensor that the `strongest` step blames, at its worst reading in the `extent` of the incident."""

@@ -6,8 +6,8 @@ import numpy as np
 
 from rangead.format.schema import stored
 from rangead.series.incidents import Incident, Incidents
+from rangead.series.log import Log
 from rangead.series.source import SeriesSource
-from rangead.series.steps import Log
 from rangead.series.stream import Stream
 from rangead.support.notes import note
 

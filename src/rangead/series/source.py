@@ -16,8 +16,9 @@ from rangead.format.schema import stored
 from rangead.series import wording
 from rangead.series.filters import Filters
 from rangead.series.fleet import ANY, Fleet, Lines
+from rangead.series.log import Log
 from rangead.series.patterns import RELATION, Kind, Patterns
-from rangead.series.steps import Log, Steps, readings_of
+from rangead.series.steps import Steps, readings_of
 from rangead.series.stream import Stream
 from rangead.series.times import read_moments
 from rangead.tables.columns import DATE, Column, date_parts, stand_ins_of

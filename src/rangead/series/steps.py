@@ -8,36 +8,11 @@ import numpy as np
 import polars as pl
 
 from rangead.files import DAY, CellReader, select
-from rangead.format.schema import stored
 from rangead.series.fleet import Lines, key_of
+from rangead.series.log import Log
 from rangead.tables.columns import Column, blanked, raw_values, stand_ins_of
 
 MAX_READINGS = 150_000_000  # that are held at once, which takes a few GB
-
-
-@stored("log")
-@dataclass(frozen=True)
-class Log:
-    """An entry for each step."""
-
-    moments: np.ndarray
-    clock: np.ndarray  # the moments as the local clock shows them
-    readings: np.ndarray  # [step, sensor]
-    failed: np.ndarray  # [step, check]
-
-    def __post_init__(self) -> None:
-        if not len(self.moments) == len(self.clock) == len(self.readings) == len(self.failed):
-            raise ValueError("the log's arrays do not fit together")
-
-    def __len__(self) -> int:
-        return len(self.moments)
-
-    def __getitem__(self, steps: slice | np.ndarray) -> Log:
-        return Log(*(array[steps] for array in vars(self).values()))
-
-    @staticmethod
-    def join(parts: Sequence[Log]) -> Log:
-        return Log(*map(np.concatenate, zip(*(vars(part).values() for part in parts), strict=True)))
 
 
 class Stretch(NamedTuple):

@@ -10,8 +10,9 @@ import polars as pl
 
 from rangead.files import CellReader, Spelling, TableFile, is_frame, listed, name_key, to_frame
 from rangead.series.fleet import ANY, Fleet, key_of
+from rangead.series.log import Log
 from rangead.series.mixture import REPEATED, refuse_mixture
-from rangead.series.steps import Arranged, Log, Steps, Stretch, arrange
+from rangead.series.steps import Arranged, Steps, Stretch, arrange
 from rangead.series.times import time_text
 from rangead.support.notes import note, silenced
 from rangead.tables.fitting import concatenate
@@ -129,7 +130,7 @@ class Stream:
             self.machines[key] = machine
         log, entries = Log.join(parts), [fleet.entry_of.get(key, ANY) for key in added]
         spans = [(entry, stretch.start, stretch.stop) for entry, stretch in zip(entries, stretches, strict=True)]
-        lines = fleet.lines(log.readings, log.moments, log.clock, spans)
+        lines = fleet.lines(log, spans)
         for key, (name, start, first, stop) in zip(added, stretches, strict=True):
             # One window is the history of the next step, and another that of the steps which wait for hindsight.
             tail = log[np.arange(max(start, stop - 2 * source.window), stop)]
