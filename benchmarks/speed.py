@@ -1,6 +1,6 @@
 """Every speed target, and every interface at three sizes. Run it on an otherwise idle machine."""
 
-from benchmarks import inspection, speed_models, speed_tables
+from benchmarks import inspection, speed_models, speed_series, speed_tables
 from benchmarks.harness import Run, show
 
 PROCESS = ["", "time", "peak memory"]
@@ -17,6 +17,8 @@ SECTIONS = {
     "The estimator, 50 columns": (speed_tables.estimator, ["", "time", "peers take"]),
     "The paper's methods in time": (speed_tables.paper_times, ["", "AUROC", "score", "fit"]),
     "Whole processes": (speed_tables.commands, PROCESS),
+    "Series": (speed_series.steps, ["sensors", "fit", "a step", "kNN takes", "with hindsight", "a live step"]),
+    "Sensor logs as whole processes": (speed_series.logs, PROCESS),
     "Memory of a long fit": (speed_tables.fit_memory, PROCESS),
     "Scaling": (speed_tables.scaling, ["", "usual size", "one input", "usual", "time at 10×", "memory at 10×"]),
 }

@@ -168,11 +168,6 @@ def commands(run: Run) -> Table:
                 "-o",
                 folder / "other",
             )
-    for size in (usual // 10, usual):
-        log, series = folder / f"log {size}.csv", folder / "series"
-        pl.DataFrame(numbers(size, 7).round(4)).with_row_index("time").write_csv(log)
-        add(f"`rangead fit --time`, {size:,} steps", "-m", "rangead", "fit", log, "--time", "time", "-o", series)
-        add(f"`rangead score`, {size:,} steps", "-m", "rangead", "score", series, log, "-o", folder / "out.csv")
     for name in ("IForest", "KNN", "AutoEncoder"):
         joblib.dump(pyod_detector(name, 10, 0).fit(pl.read_csv(normal).to_numpy()), folder / "peer")
         data = folder / f"{usual}.csv"

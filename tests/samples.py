@@ -51,3 +51,25 @@ def sensors(steps=3000, seed=0):
 
 def python(code, **options):
     return subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True, **options).stdout
+
+
+def store(days, seed=0, level=100, first_day=0):
+    """Hourly, from a Monday. Sales follow the day and drop at weekends."""
+    random, hours = np.random.default_rng(seed), 24 * first_day + np.arange(24 * days)
+    pattern = (1 + 0.6 * np.sin((hours - 9) * np.pi / 12)) * np.where(hours // 24 % 7 < 5, 1, 0.45)
+    sales, fridge = level * pattern * random.normal(1, 0.04, len(hours)), random.normal(4, 0.2, len(hours))
+    moments = np.datetime64("2024-01-01", "us") + hours * np.timedelta64(1, "h")
+    return pl.DataFrame({"time": moments, "sales": sales.round(2), "fridge": fridge.round(2)})
+
+
+def stores(days, seed=0, first_day=0, levels=(50, 200, 800)):
+    parts = (store(days, [seed, level], level, first_day).with_columns(store=pl.lit(f"S{level}")) for level in levels)
+    return pl.concat(parts).sort("time", maintain_order=True)
+
+
+def on_days(first, last=None):
+    return (pl.col("time").dt.ordinal_day() - 1).is_between(first, first if last is None else last)
+
+
+def where(table, condition, **cells):
+    return table.with_columns(pl.when(condition).then(new).otherwise(name).alias(name) for name, new in cells.items())

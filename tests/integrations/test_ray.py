@@ -8,7 +8,7 @@ import polars as pl
 import pytest
 import torch
 from models import assert_same_report
-from samples import orders
+from samples import orders, stores
 from test_examples import RELEASED, ROOT, run_page
 from torch import nn
 
@@ -113,3 +113,15 @@ def test_workers_fit_and_score_under_the_callers_autocast(ray):
 @pytest.mark.parametrize("page", [ROOT / "docs" / "ray.md", RELEASED / "ray" / "ray.md"])
 def test_the_docs(page, ray, cli):
     assert run_page(page, cli)
+
+
+def test_a_fleet_is_spread_over_the_workers(ray):
+    from rangead.integrations.ray import score
+
+    log = stores(9, levels=range(50, 60)).with_row_index("row")
+    dataset = ray.data.from_arrow(
+        [part.to_arrow() for part in log.sample(fraction=1, shuffle=True, seed=0).iter_slices(800)]
+    )
+    guard = rangead.SeriesDetector("time", by="store", ignore=["row"]).fit(dataset)
+    scored = pl.DataFrame(score(guard, dataset).take_all()).sort("row")
+    assert scored["score"].to_list() == guard.report(log).score.tolist()

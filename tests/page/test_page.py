@@ -8,7 +8,7 @@ import pytest
 import torch
 from models import cnn, hugging_face, texts
 from playwright.sync_api import sync_playwright
-from samples import changed, orders, sensors
+from samples import changed, orders, sensors, stores
 
 import rangead
 
@@ -66,12 +66,21 @@ def test_images_have_heat_maps(show, tmp_path, method):
     assert page.locator("img").evaluate_all("all => all.map(image => image.naturalWidth)") == [8] * 48
 
 
-def test_a_series_shows_its_flagged_spans(show, tmp_path):
+def test_a_series_shows_each_incident_on_its_sensors_with_the_expected_band(show, tmp_path):
     detector = rangead.SeriesDetector("time").fit(sensors())
     rangead.write_report(tmp_path / "page.html", detector, changed(sensors(900, seed=1), 600, flow=90.0))
     page = show()
     assert page.locator("figure.wide").count() == 3 and page.locator("rect.span").count() >= 3
-    assert "2024-01-01 00:10" in page.locator("article").first.inner_text()
+    assert "2024-01-01 00:10" in page.locator("article").inner_text()
+    assert page.locator("article figure:has(polygon.band) h3").all_inner_texts() == ["flow"]
+
+
+def test_a_machines_name_stays_text(show, tmp_path):
+    log = stores(9).with_columns(pl.col("store").replace("S50", HOSTILE))
+    detector = rangead.SeriesDetector("time", by="store").fit(log)
+    rangead.write_report(tmp_path / "page.html", detector, changed(log, 300, fridge=9.0)[:-100])
+    page = show()
+    assert page.locator("article h3").first.inner_text().startswith(HOSTILE) and not page.locator("img").count()
 
 
 def test_tokens_are_coloured(show, tmp_path):

@@ -118,3 +118,76 @@ def test_the_rate_holds_after_a_short_history():
         assert flagged[-1]
         rates.append(flagged[1000:].mean())
     assert np.mean(rates) < 0.03
+
+
+def rippled(steps, seed):
+    """A beat in every 50 steps."""
+    phase = np.arange(steps) % 50
+    return np.exp(-np.square(phase - 10) / 30) + 0.5 * np.exp(-np.square(phase - 30) / 30) + noise(steps, seed)
+
+
+def noise(steps, seed):
+    return np.random.default_rng(seed).normal(0, 0.02, steps)
+
+
+def test_an_odd_shape_of_usual_readings_is_found_and_hindsight_puts_it_in_its_place():
+    guard, later = rangead.SeriesDetector().fit(rippled(3000, 0)), rippled(2000, 1)
+    later[1020:1040] = later[1000:1020]  # a second beat as high as the first
+    live, hindsight = guard.report(later), guard.report(later, hindsight=True)
+    assert "shape over 50" in guard.layers and live.is_anomaly[1030:1070].all() and not live.is_anomaly[1000:1020].any()
+    assert hindsight.is_anomaly[1020:1040].all() and 1020 <= hindsight.score.argmax() < 1040
+    assert hindsight.is_anomaly.tolist() == (hindsight.score > guard.threshold).tolist()
+    ((start, end),) = guard.incidents(later).select("start", "end").rows()
+    assert 1015 <= start <= 1030 <= end <= 1045
+
+
+def test_shapes_match_a_slow_search():
+    readings = sensors(700)["pressure", "flow"].to_numpy(writable=True)
+    source = rangead.SeriesDetector().fit(readings).source
+    (rows,), values = source.batches(readings, ""), (readings - source.fleet.centre) / source.fleet.scale
+    for index, shapes in enumerate(source.patterns.shapes, 2):
+        for step in (2 * shapes.width, 30, 333, 699):
+            count = min(shapes.means.shape[2], (step + 1) // shapes.width)
+            points = values[step::-1][: count * shapes.width, 1].reshape(count, -1).mean(axis=1)
+            errors = points - shapes.means[1, :, :count]
+            squares = np.square(errors - errors.mean(axis=1, keepdims=True))
+            misfit = squares[squares.sum(axis=1).argmin(), : shapes.judged].sum() / shapes.judged
+            found = rows.misfits[step, 2 * index + 1] * source.patterns.units[index, 0, 1]
+            assert found == pytest.approx(misfit, rel=1e-2, abs=1e-6)
+
+
+def test_hindsight_reaches_across_no_silence_and_keeps_outright_alarms(detector):
+    first, second = sensors(300, 1), sensors(900, 2)[600:].with_columns(pl.col("flow") + 20)
+    both = changed(pl.concat([first, second]), 100, flow=None)
+    report = detector.report(both, hindsight=True)
+    assert report.score[:300] == pytest.approx(detector.report(both[:300], hindsight=True).score, rel=1e-4)
+    assert report.is_anomaly[100] and report.is_anomaly[:300].mean() < 0.05 and report.is_anomaly[300:].all()
+
+
+def test_a_lasting_change_is_one_incident_until_it_is_added():
+    def faster(steps, seed):
+        return np.sin(np.arange(steps) / 3) + noise(steps, seed)
+
+    usual = np.sin(np.arange(4000) / 7) + noise(4000, 0)
+    guard, log = rangead.SeriesDetector().fit(usual[:3000]), np.append(usual[3000:], faster(1500, 1))
+    ((start, end),) = guard.incidents(log).select("start", "end").rows()
+    assert abs(start - 1000) < 20 and end > 2480
+    guard.partial_fit(log[900:])
+    assert guard.incidents(faster(2000, 2)).is_empty() and guard.incidents(usual[3000:]).is_empty()
+    assert len(guard.incidents(np.sin(np.arange(1000) / 15))) == 1
+
+
+def test_an_event_in_the_history_is_set_aside():
+    history, later = rippled(3000, 0), rippled(1000, 1)
+    history[1500:1600] *= 3
+    later[500:600] *= 2
+    with pytest.warns(UserWarning, match=r"Set aside the steps from 14\d\d to 1[67]\d\d"):
+        guard = rangead.SeriesDetector().fit(history)
+    assert len(guard.incidents(later)) == 1
+
+
+def test_gaps_that_the_history_has_are_no_silence():
+    log = sensors(3000).filter(pl.int_range(3000) % 500 < 400)
+    guard = rangead.SeriesDetector("time").fit(log)
+    assert "silence" not in guard.incidents(log)["kind"]
+    assert guard.incidents(pl.concat([log[:500], log[900:]]))["kind"].to_list().count("silence") == 1

@@ -72,7 +72,7 @@ def _ranked(sample: np.ndarray, edges: np.ndarray, count: int = VALUES) -> np.nd
     """So many evenly spaced values of each column, in ascending order."""
     ranks = ((np.arange(count) + 0.5) / max(count, 1) * len(sample)).astype(int)
     # Among equal first values, even spacing would keep meeting the same later ones, such as one weekday.
-    uneven = ((np.arange(count) + np.arange(count) * GOLDEN % 1) / max(count, 1) * len(sample)).astype(int)
+    uneven = ((np.arange(count) + (0.5 + np.arange(count) * GOLDEN) % 1) / max(count, 1) * len(sample)).astype(int)
     runs = (sample[:, start:stop] for start, stop in pairwise(edges))
     return np.hstack(
         [np.sort(run, 0)[ranks] if run.shape[1] == 1 else run[np.lexsort(run.T[::-1])[uneven]] for run in runs]

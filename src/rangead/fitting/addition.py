@@ -92,7 +92,8 @@ def with_inputs(detector: Detector, source: Source[Any], parts: Iterable[Feature
     peaks: list[float] = []
     if tested:
         share = 1 / (1 + detector.rows / (rows * counted.mean()))
-        relearns = detector.threshold.held is not None and settings.by_rate
+        # A series' fusion was learnt from its steps in time order, which a mixture of old and new ones lacks.
+        relearns = detector.threshold.held is not None and settings.by_rate and not source.window
         final = (_with_new_fusion if relearns else _with_merged_scores)(
             final, source, trials(), share, settings, random
         )
@@ -193,6 +194,10 @@ def _with_merged_scores(
         for trial, part in trials
     ]
     (by_input, by_row), position = zip(*found, strict=True), detector.position_threshold
+    if source.window and detector.fused:  # the steps in which a change came stay gross, and must not set the threshold
+        by_input = tuple(
+            np.where(part > GROSS * detector.threshold.cut, detector.threshold.cut, part) for part in by_input
+        )
     detector = replace(
         detector,
         threshold=_merged(detector.threshold, by_input, share, random),

@@ -118,11 +118,7 @@ def timeline(
     ticks = [(float(x(moment)), label(moment)) for moment in moments[order][moments[order].searchsorted(places)]]
     chart = Chart(title, "", "", width, height, ticks, y.ticks(count=3))
     marked = np.bincount(pixels[flagged[order]], minlength=width + 1) > 0
-    marked = (
-        marked[pixels[(np.searchsorted(pixels, np.arange(width + 1), "right") - 1).clip(0)]]
-        if band is not None
-        else marked
-    )
+    marked = marked[pixels[np.searchsorted(pixels, np.arange(width + 1), "right") - 1]]  # pixels between steps
     spans = np.flatnonzero(np.diff(marked, prepend=False, append=False)).reshape(-1, 2)
     chart.boxes = [(start, 0, max(stop - start, 2), height, "span") for start, stop in spans.tolist()]
 

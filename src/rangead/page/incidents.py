@@ -28,10 +28,12 @@ def add_series(findings: Findings, guard: Guard[Any], stream: Stream, data: Any)
     findings.incidents = len(found)
     if not len(log):
         return steps.table
-    lines = {"score": np.minimum(report.score, 5 * guard.threshold + 1)}
-    names = [] if source.fleet.by else [sensor.name for sensor in source.sensors[:MOST_TIMELINES]]
-    for name, line in [*lines.items(), *zip(names, log.readings.T, strict=False)]:
-        findings.timelines.append(timeline(name, log.clock, line, report.is_anomaly, label))
+    moments, at = np.unique(log.clock, return_inverse=True)
+    highest, name = np.zeros(len(moments)), "the highest score of any machine" if source.fleet.by else "score"
+    np.maximum.at(highest, at, np.minimum(report.score, 5 * guard.threshold + 1))
+    findings.timelines.append(timeline(name, moments, highest, highest > guard.threshold, label))
+    for sensor, line in zip([] if source.fleet.by else source.sensors[:MOST_TIMELINES], log.readings.T, strict=False):
+        findings.timelines.append(timeline(sensor.name, log.clock, line, report.is_anomaly, label))
     # Silences have no score, and keep a share of the places.
     silent = sorted((each for each in found if each.peak is None), key=lambda each: (each.start or 0) - (each.end or 0))
     scored = sorted((each for each in found if each.peak is not None), key=lambda each: -(each.peak or 0))

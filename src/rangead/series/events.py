@@ -6,8 +6,8 @@ from rangead.detector import Fusion
 from rangead.fitting import fused_scores, stretch_of
 from rangead.methods import clump_of, learn_fusion
 
-MOST_EVENTS, MOST_SHARE = 3, 0.15  # of the steps; more are part of what is normal
-GROSS = 2.5  # times the threshold that the other steps would give
+MOST_EVENTS, MOST_SHARE = 3, 0.2  # of the steps; more are part of what is normal
+GROSS = 2.3  # times the threshold that the other steps would give
 CALM = 0.8  # an event lasts while its scores stay above those of this share of the steps
 
 

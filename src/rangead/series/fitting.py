@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from rangead.files import CellReader
+from rangead.files import DAY, CellReader
 from rangead.fitting import Fitted, Held, Settings, Split, rows_needed, take_turn
 from rangead.methods.budget import prune
 from rangead.methods.groups import find_groups
@@ -19,7 +19,7 @@ from rangead.series.fleet import ANY, Lines, known_mean, learn_fleet, with_any_m
 from rangead.series.forecast import learn_forecast
 from rangead.series.history import History, read_history
 from rangead.series.rehearsal import MOST_JUDGED, PARTS, Rehearsal, SharedLearner
-from rangead.series.shapes import Shapes, learn_shapes, period_of
+from rangead.series.shapes import SHORTEST, Shapes, learn_shapes, period_of
 from rangead.series.source import SeriesSource, StepRows, by_step, raw_steps
 from rangead.series.times import time_text
 from rangead.support.notes import note, silenced
@@ -104,7 +104,12 @@ def _rehearsal(history: History, settings: Settings) -> tuple[Rehearsal, SharedL
     spans = [(entry, *each) for (entry, _), each in zip(stretches, ends, strict=True)]
     lines, first = fleet.lines(history.log[origins], spans), spans[-len(edges)][1]
     known = Lines(*(np.ascontiguousarray(array[..., first:]) for array in lines))
-    period, steps = period_of([known.values[:, slice(*each)] for each in sampled]), np.median(np.diff(edges))
+    # Weeks are the calendar's business. As windows, they would keep an alarm up for days.
+    has_days = history.dated and history.interval <= DAY / SHORTEST
+    period = period_of(
+        [known.values[:, slice(*each)] for each in sampled], 1.5 * DAY / history.interval if has_days else np.inf
+    )
+    steps = np.median(np.diff(edges))
     # A window must fit into a history several times. Two of one length would be one.
     lengths = {max(4, int(min(periods * period, steps // 4))): judged for periods, judged in reversed(WINDOWS)}
 
@@ -130,6 +135,8 @@ def _source(
     calendar = blank_calendar(log.clock, span, history.interval, *fleet.centre.shape) if span else None
     filters = learn_filters(lines, rehearsal.judged)
     patterns, outputs, misfits = rehearsal.learn(filters, shared, calendar)
+    if fleet.by:  # the more the known machines differ in size, the further beyond them a new one may be
+        patterns.units[:-1, ANY] *= np.exp(np.log(fleet.scale[1:]).std(axis=0))
 
     columns = [Column(sensor.name + suffix, NUMBER, sensor.gaps) for sensor in sensors for suffix in filters.suffixes]
     filtered, picks = len(columns), _network_rows(rehearsal, settings)

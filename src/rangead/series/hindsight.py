@@ -8,10 +8,11 @@ import numpy as np
 
 from rangead.detector import Detector, Report
 from rangead.fitting import fused_scores
+from rangead.series.patterns import Kind
 from rangead.series.source import SeriesSource
 from rangead.series.steps import Steps
 
-NETWORK_SPAN = 32  # the steps that the network's views are evidence about, as its filters have several spans
+NETWORK = Kind("network", "hidden", 32)  # its filters have several spans, and this is the middle one
 
 
 class Hindsight:
@@ -32,20 +33,18 @@ class Hindsight:
         rows = np.arange(len(places))
         # How many steps follow each without a fresh start.
         self.ahead = np.append(starts, len(rows))[np.searchsorted(starts, rows, "right")] - 1 - rows
-        of_kinds = {kind.name: kind.span for kind in source.kinds}
-        of_taps = {
-            span.start: of_kinds.get(tap.name) for tap, span in zip(detector.taps, detector.layout.peaks, strict=True)
-        }
-        by_view = (of_taps.get(view.runs[0, 0]) if len(view.runs) == 1 else None for view in detector.views)
-        self.spans = [span or NETWORK_SPAN for span in (None, *by_view)]
+        # The kind of misfit that each term reads, if it reads just one.
+        kinds = {kind.name: kind for kind in source.kinds}
+        at = {span.start: kinds.get(tap.name) for tap, span in zip(detector.taps, detector.layout.peaks, strict=True)}
+        self.kinds = [None, *(at.get(view.runs[0, 0]) if len(view.runs) == 1 else None for view in detector.views)]
 
     @cached_property
     def report(self) -> Report[np.ndarray]:
         """Each view's evidence about a step is its mean over the windows that cover the step."""
         rows, counts = np.arange(len(self.ahead)), np.append(0, self.checked.cumsum())
 
-        def mean(levels: np.ndarray, span: int) -> np.ndarray:
-            sums, stops = np.append(0, levels.cumsum(dtype=float)), rows + 1 + np.minimum(span - 1, self.ahead)
+        def mean(levels: np.ndarray, kind: Kind) -> np.ndarray:
+            sums, stops = np.append(0, levels.cumsum(dtype=float)), rows + 1 + np.minimum(kind.span - 1, self.ahead)
             return np.asarray((sums[stops] - sums[rows]) / np.maximum(counts[stops] - counts[rows], 1))
 
         score, threshold = self._scores(mean), self.detector.threshold
@@ -57,23 +56,28 @@ class Hindsight:
         """Whether all the windows that cover a step are odd. Unlike their mean, this does not blur an event's ends."""
         rows = np.arange(len(self.ahead))
 
-        def least(levels: np.ndarray, span: int) -> np.ndarray:
-            levels, covered = np.where(self.checked, levels, np.inf), 1
-            while covered < span:
-                further = min(covered, span - covered)
+        def least(levels: np.ndarray, kind: Kind) -> np.ndarray:
+            sign = (
+                -1 if kind.role == "stuck" else 1
+            )  # every step of a stuck window is stuck, so there one window is enough
+            levels, covered = np.where(self.checked, sign * levels, np.inf), 1
+            while covered < kind.span:
+                further = min(covered, kind.span - covered)
                 levels, covered = np.minimum(levels, levels[rows + np.minimum(further, self.ahead)]), covered + further
-            return np.where(self.checked, levels, 0)
+            return np.where(self.checked, sign * levels, 0)
 
         return self._flags(self._scores(least))
 
     def _scores(self, over_windows: Any) -> np.ndarray:
         fusion, lengths = self.detector.fusion, self.detector.lengths
         if fusion:
-            terms = zip(self.penalties, fusion.units, self.spans, strict=True)
-            penalties = [unit * np.expm1(over_windows(np.log1p(line / unit), span)) for line, unit, span in terms]
+            terms = zip(self.penalties, fusion.units, self.kinds, strict=True)
+            penalties = [
+                unit * np.expm1(over_windows(np.log1p(line / unit), kind or NETWORK)) for line, unit, kind in terms
+            ]
             score = fused_scores(fusion, np.array(penalties, np.float32).T, self.history + 1)
         else:
-            score = over_windows(self.penalties[0], NETWORK_SPAN)
+            score = over_windows(self.penalties[0], NETWORK)
         score = lengths.standardise(score, self.history + 1) if lengths else score
         return np.where(self.checked, score, self.live.score).astype(np.float32)
 

@@ -59,17 +59,17 @@ class Shapes:
         return means, np.array(bias.swapaxes(1, 2), np.float32, order="C"), *pack([shapes.T for shapes in means])
 
 
-def period_of(histories: list[np.ndarray]) -> int:
+def period_of(histories: list[np.ndarray], longest: float) -> int:
     """The steps of the sensors' main cycle, from the `[sensor, step]` values of some machines."""
     steps = int(np.median([values.shape[1] for values in histories]))
-    lags = np.zeros(min(LONGEST, steps // 4) + 2)
+    lags = np.zeros(int(min(LONGEST, steps // 4, longest)) + 2)
     for values in histories:
         power = np.square(abs(np.fft.rfft(np.nan_to_num(values, posinf=0, neginf=0), values.shape[1] + len(lags))))
         lags += np.fft.irfft(power.sum(axis=0), values.shape[1] + len(lags))[: len(lags)]
     # A peak's rise from the lowest point before it, and its fall to the lowest point after it.
     rise, fall = lags - np.minimum.accumulate(lags), lags - np.minimum.accumulate(lags[::-1])[::-1]
     peaks = np.minimum(np.minimum(rise, fall), lags / 2) > PROMINENCE * lags[0]
-    period = int(np.where(peaks, lags, -np.inf).argmax()) or min(WITHOUT_CYCLE, steps // FEWEST_REPEATS)
+    period = int(np.where(peaks, lags, -np.inf).argmax()) or int(min(WITHOUT_CYCLE, steps // FEWEST_REPEATS, longest))
     return max(period, 1) * -(-SHORTEST // max(period, 1))
 
 
