@@ -46,10 +46,9 @@ def main(run: Run) -> None:
             for shown, name in OURS.items():
                 alarms, lead = table[f"{name} false alarms"], (table[name] - best).to_numpy()
                 place = 1 + sum(table[peer].mean() > table[name].mean() for peer in peers)
-                ranking.append([
-                    f"{shown} (place {place} of {len(peers) + 1})", table[name].mean(),
-                    f"{lead.mean():+.3f} ± {sem(lead):.3f}", table[f"{name} caught"].mean(), alarms.median(), alarms.mean(),
-                ])  # fmt: skip
+                figures = table[f"{name} caught"].mean(), alarms.median(), alarms.mean()
+                row = f"{shown} (place {place} of {len(peers) + 1})", table[name].mean()
+                ranking.append([*row, f"{lead.mean():+.3f} ± {sem(lead):.3f}", *figures])
             header = ["", "VUS-PR", "lead", "own threshold: caught", "false alarms: median", "mean"]
             show(
                 f"TSB-AD, {title}, {half} half ({len(table)} series)", header, sorted(ranking, key=lambda row: -row[1])

@@ -66,7 +66,7 @@ def test_several_machines_without_by_are_refused_with_the_column_named(change):
         "one after another": log.sort("store", maintain_order=True),
         "taking turns": log.with_columns(pl.col("time") + pl.duration(seconds=pl.col("store").rank("dense"))),
     }.get(change, log)
-    with pytest.raises(ValueError, match="'store' names 3 of them. Fit with --by 'store'"):
+    with pytest.raises(ValueError, match=r"'store' names 3 of them\. Fit with --by 'store'"):
         rangead.SeriesDetector("time").fit(log)
 
 

@@ -109,7 +109,7 @@ def plain_view(runs: np.ndarray, ramps: np.ndarray, high: np.ndarray | float, ki
 def misfit_view(runs: np.ndarray) -> View:
     """The mean square of values that are distances already, so that a few large ones decide."""
     zeros = np.zeros((1, int(np.diff(runs).sum())), np.float32)
-    return View(runs, 0, no_ramps(zeros.size), zeros[0], zeros.T, zeros[0, :1], zeros, zeros, True)
+    return View(runs, 0, no_ramps(zeros.size), zeros[0], zeros.T, zeros[0, :1], zeros, zeros, True, "fixed")
 
 
 def _untied_bias(means: np.ndarray, random: np.random.Generator) -> np.ndarray:

@@ -15,6 +15,8 @@ from rangead.series.steps import Steps
 MOST_LEVELS = 8  # of a machine; the oldest added one makes room
 # Shapes are learnt from this first share of the steps, so that the others show how well they fit later ones.
 TEACHING_SHARE = 0.7
+# A pattern that still misfits a tenth of those gets a unit of so many times the misfit that they reach.
+LOOSE_SHARE, LOOSENING = 0.9, 2
 
 
 def with_steps(source: SeriesSource, steps: Steps, seed: int) -> SeriesSource:
@@ -28,7 +30,11 @@ def with_steps(source: SeriesSource, steps: Steps, seed: int) -> SeriesSource:
     known = [span for span in spans if span[0] != ANY or not source.fleet.by]
     for span in known:
         source = replace(source, fleet=_with_level(source, lines, *span))
-    return _with_shapes(source, lines, known, random) if known else source
+    if known:
+        source = _with_shapes(source, lines, known, random)
+    for entry, start, stop in known:
+        source = _with_units(source, lines, entry, np.arange(start + int(TEACHING_SHARE * (stop - start)), stop))
+    return source
 
 
 def _with_machines(source: SeriesSource, steps: Steps, random: np.random.Generator) -> SeriesSource:
@@ -87,3 +93,11 @@ def _with_shapes(
     still = longest_still(lines, len(fleet.names))
     still = np.where(still > STILL_FACTOR * patterns.longest_still, still, patterns.longest_still)
     return replace(source, patterns=replace(patterns, shapes=tuple(shapes), calendar=calendar, longest_still=still))
+
+
+def _with_units(source: SeriesSource, lines: Lines, entry: int, steps: np.ndarray) -> SeriesSource:
+    assert source.patterns
+    misfits = source.rows(lines, steps).misfits.reshape(len(steps), len(source.kinds), -1)
+    reached, units = np.quantile(misfits[:, :-1], LOOSE_SHARE, axis=0), source.patterns.units.copy()
+    units[:-1, entry] *= np.where(reached > 1, LOOSENING * reached, 1)
+    return replace(source, patterns=replace(source.patterns, units=units))

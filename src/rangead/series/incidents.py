@@ -134,8 +134,9 @@ class Incidents:
         assert usual
         compared = np.append(place, extent[abs(extent - place) <= MOST_COMPARED // 2])
         bands, readings, reasons = source.bands(steps.lines, compared, usual), steps.log.readings[compared], []
-        for sensor in source.sensors_among(blamed[None], readings[:1], bands[:, :, :1])[0]:
-            outside = wording.excess(readings[:, sensor], bands[..., sensor]).max(axis=0)
+        beyond = wording.excess(readings, bands)
+        for sensor in source.sensors_among(blamed[None], strongest.misfits, beyond[:, :1])[0]:
+            outside = beyond[..., sensor].max(axis=0)
             worst = int(outside.argmax()) if outside.max() > 0 and np.isfinite(readings[0, sensor]) else 0
             reading, misfits = float(readings[worst, sensor]), strongest.misfits[0, sensor :: len(source.sensors)]
             its_bands = bands[:, :, worst, sensor]

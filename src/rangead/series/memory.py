@@ -48,12 +48,11 @@ class Memory:
     def recall(self, key: str, first: float) -> Log | None:
         """The steps that came just before the moment `first`."""
         found = Snapshot(self._no_steps, first, (np.nan, np.nan))
-        for snapshot in filter(None, (self.latest.get(key), self.earlier.get(key))):
+        for snapshot in filter(None, (self.earlier.get(key), self.latest.get(key))):
             if next(iter(snapshot.tail.moments), -np.inf) < first <= snapshot.valid_until:
-                tail = snapshot.tail[snapshot.tail.moments < first]
-                found = Snapshot(
-                    tail, first, snapshot.incident if not snapshot.incident[1] >= first else found.incident
-                )
+                (start, until), offset = snapshot.incident, (snapshot.tail.clock - snapshot.tail.moments)[-1:].sum()
+                incident = (start, min(until, first)) if start < first + offset else found.incident
+                found = Snapshot(snapshot.tail[snapshot.tail.moments < first], first, incident)
                 break
         else:
             if key in self.latest:
@@ -71,7 +70,7 @@ class Memory:
             if key not in latest or machine.tail.moments[-1] >= latest[key].tail.moments[-1]:
                 incident = self.incidents and self.incidents.latest.get(key)
                 ends = (incident.start or 0.0, incident.until) if incident else self._used[key].incident
-                latest[key], earlier[key] = Snapshot(machine.tail[-self.source.window :], np.inf, ends), self._used[key]
+                latest[key], earlier[key] = Snapshot(machine.tail, np.inf, ends), self._used[key]
         return self._packed(latest), self._packed(earlier)
 
     @property

@@ -28,6 +28,7 @@ class Kind(NamedTuple):
     name: str
     role: Any  # of its tap
     span: int  # the steps that a misfit is evidence about
+    is_relation: bool = False  # it depends on the other sensors
 
 
 class Fit(NamedTuple):
@@ -108,7 +109,10 @@ def kinds_of(shapes: tuple[Shapes, ...], spans: tuple[int, ...], calendar: Calen
         Kind("forecast", "forecast", 1),
         Kind("end of shape", "reading", 1),
         *(Kind(f"shape over {each.length}", "shape", each.width * each.judged) for each in shapes),
-        *(Kind(f"level over {span}", "level", span) if span > 1 else Kind("relation", "reading", 1) for span in spans),
+        *(
+            Kind(f"level over {span}", "level", span, True) if span > 1 else Kind("relation", "reading", 1, True)
+            for span in spans
+        ),
         *([Kind("calendar", "calendar", calendar.span)] if calendar else []),
         Kind("stuck", "stuck", SHORTEST_STUCK),
     ]

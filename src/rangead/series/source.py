@@ -180,18 +180,27 @@ class SeriesSource(NetworkSource):
             return reasons
         bands, readings = self.bands(batch.steps.lines, batch.places, usual), batch.steps.log.readings[batch.places]
         written = select(batch.cells, [sensor.name for sensor in self.sensors])
-        for row, sensors in enumerate(self.sensors_among(blamed, readings, bands)):
+        for row, sensors in enumerate(self.sensors_among(blamed, batch.misfits, wording.excess(readings, bands))):
             for index in sensors:
                 sensor, misfits = self.sensors[index], batch.misfits[row, index :: len(self.sensors)]
                 of_step = readings[row, index], written[sensor.name][row], bands[:, :, row, index]
                 reasons[row].append(wording.reason(sensor, *of_step, self.kinds, misfits))
         return self.with_failed_checks(batch, reasons)
 
-    def sensors_among(self, blamed: np.ndarray, readings: np.ndarray, bands: np.ndarray) -> list[list[int]]:
-        """Where only the clock is blamed, the sensor that lies furthest outside a band is odd for the time."""
-        furthest = wording.excess(readings, bands).max(axis=0).argmax(axis=1).tolist()
-        found = ([index for index in columns if 0 <= index < len(self.sensors)] for columns in blamed.tolist())
-        return [sensors or [other] for sensors, other in zip(found, furthest, strict=True)]
+    def sensors_among(self, blamed: np.ndarray, misfits: np.ndarray, outside: np.ndarray) -> list[list[int]]:
+        """From the `blamed` columns, given how far each reading lies `outside[band, step, sensor]`.
+
+        A sensor that is odd on its own breaks its relations too, which is not held against the others.
+        Where only the clock is blamed, the sensor that lies furthest outside a band is odd for the time.
+        """
+        by_kind = misfits.reshape(len(misfits), len(self.kinds), len(self.sensors))
+        is_odd = (by_kind[:, [not kind.is_relation for kind in self.kinds]] > 1).any(axis=1) | (not self.kinds)
+        is_odd |= (outside[-1] > 0) | np.isinf(outside[-1])
+        found = []
+        for columns, odd, furthest in zip(blamed.tolist(), is_odd, outside.max(axis=0).argmax(axis=1), strict=True):
+            first, *others = [index for index in columns if 0 <= index < len(self.sensors)] or [int(furthest)]
+            found.append([first, *(index for index in others if odd[index] or not odd[first])])
+        return found
 
     def faults(self, normal: Sequence[Any], random: np.random.Generator) -> Iterator[Trial]:
         """Events of a few steps in one sensor, from each of the `normal` steps on, after their real history."""

@@ -78,4 +78,6 @@ def machines_of(column: pl.Series) -> tuple[np.ndarray, list[str]]:
         raise ValueError(f"Row {empty.arg_true()[0] + 1} has nothing in {column.name!r}, so its machine is unknown.")
     written, found = cells.unique(maintain_order=True), dict[str, tuple[int, str]]()
     codes = [found.setdefault(key_of(name), (len(found), name))[0] for name in written]
-    return cells.replace_strict(written, codes, return_dtype=pl.Int64).to_numpy(), [name for _, name in found.values()]
+    return cells.replace_strict(written, codes, return_dtype=pl.Int64).to_numpy().astype(np.int64), [
+        name for _, name in found.values()
+    ]

@@ -86,7 +86,7 @@ class Stream:
         """Each is longer than the histories that must be put before it."""
         parts, rows = list[pl.DataFrame](), 0
         for table in tables:
-            if len(table) and rows >= max(PIECE_CELLS // table.width, len(self.machines) * 2 * self.source.window):
+            if len(table) and rows > max(PIECE_CELLS // table.width, len(self.machines) * 2 * self.source.window):
                 yield concatenate(parts)
                 parts, rows = [], 0
             parts.append(table)

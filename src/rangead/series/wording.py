@@ -29,7 +29,9 @@ def excess(readings: np.ndarray, bands: np.ndarray) -> np.ndarray:
     """How far the readings lie outside `[low or high, band, ...]` bands, in their widths; -inf if there is none."""
     low, high = bands
     with np.errstate(all="ignore"):
-        return np.nan_to_num(np.maximum(low - readings, readings - high) / (high - low), nan=-np.inf)
+        return np.nan_to_num(
+            np.maximum(low - readings, readings - high) / (high - low), nan=-np.inf, posinf=np.inf, neginf=-np.inf
+        )
 
 
 def reason(
