@@ -121,3 +121,15 @@ def test_a_log_in_pieces_gives_what_it_gives_whole(guard, cli, monkeypatch):
             assert pl.read_parquet("out.parquet")["score"].to_list() == guard.report(rows).score.tolist()
         found, whole = pl.read_parquet("incidents.parquet"), guard.incidents(log)
         assert len(whole) == 1 and found.drop("peak", "sensors").equals(whole.drop("peak", "sensors"))
+
+
+def test_without_a_time_each_machine_counts_its_own_steps():
+    def arriving(log):
+        """Each machine's rows stay in order, and come in bursts."""
+        return log.sort(pl.col("time").dt.date(), "store", maintain_order=True).drop("time")
+
+    guard, later = rangead.SeriesDetector(by="store", keep=["store"]).fit(arriving(stores(28))), stores(7, 1, 28)
+    flagged = guard.report(arriving(later))
+    assert sorted(flagged.score) == sorted(guard.report(later.drop("time")).score) and flagged.is_anomaly.mean() < 0.03
+    found = guard.incidents(arriving(where(later, SMALL & on_days(33) & (pl.col("time").dt.hour() == 7), fridge=9.0)))
+    assert found.select("who", "start", "end").rows() == [("S50", 127, 127)]

@@ -175,8 +175,13 @@ class SeriesDetector(RowGuard):
             failed = np.array([[check.outside(np.float64(cell), moment) for check, cell in pairs]]) if checked else None
             return moment, moment, blanked(np, np.array(values, float), source.stand_ins), failed
         self._cells = self._cells or CellReader(source.spelling)
-        log = source.read(pl.DataFrame([dict(sample)]), self._cells, int(count) if not source.time else 0)
-        return log.moments[0], log.clock[0], log.readings[0], log.failed if source.checks else None
+        log = source.read(pl.DataFrame([dict(sample)]), self._cells)
+        return (
+            log.moments[0] if source.time else count,
+            log.clock[0],
+            log.readings[0],
+            log.failed if source.checks else None,
+        )
 
 
 def _plain_moment(cell: Any, source: SeriesSource) -> float | None:

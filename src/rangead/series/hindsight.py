@@ -26,8 +26,7 @@ class Hindsight:
             reports.append(detector.judge(features))
             penalties.append(detector.packed.penalties(features.values, source.threads))
         self.live = Report.join(reports, len(source.taps))
-        self.checked = (self.live.score < (detector.lengths or detector).ceiling) | (not detector.fused)
-        self.checked &= self.live.count < detector.layout.neurons
+        self.checked = self.live.score < (detector.lengths or detector).ceiling
         self.penalties = np.where(self.checked[:, None], np.vstack(penalties), 0).T
         starts = np.flatnonzero((self.history == 0) | (np.diff(places, prepend=-1) != 1))
         rows = np.arange(len(places))

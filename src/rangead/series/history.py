@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
 import polars as pl
 
-from rangead.files import CellReader, listed, select
+from rangead.files import CellReader, listed, name_key, select
 from rangead.series.fleet import longest_gap
 from rangead.series.log import Log
 from rangead.series.mixture import refuse_mixture
@@ -65,10 +66,15 @@ def read_history(
         raise ValueError(f"{by!r} cannot give both the time and the machine.")
     dated, others = are_dates(table, time, cells), table.drop(*time, *([by] if by else []))
     moments, clock = read_moments(table, time, dated, cells) if time else (np.arange(len(table), dtype=float),) * 2
+    # These two are no sensors anyway, so what the user says of them as such is moot.
+    others_of = partial(filter, lambda name: name_key(name) not in map(name_key, (*time, by or "")))
+    options = replace(options, ignore=tuple(others_of(options.ignore)), keep=tuple(others_of(options.keep)))
     if not by:
         refuse_mixture(others.drop([column.name for column in select(others, options.ignore).values()]), moments, cells)
     kept = _kept_rows(arrange(table, by, moments, dated), time, MOST_READINGS // max(others.width, 1))
     rows, machines = np.concatenate(list(kept.values())), np.arange(len(kept)).repeat(list(map(len, kept.values())))
+    for part in () if time else kept.values():  # each machine counts its own steps
+        moments[part] = np.arange(len(part))
     gaps = np.diff(moments[rows])[np.diff(machines) == 0]
     if not gaps.any():
         raise ValueError(f"Every row has the same {listed(time)}.")

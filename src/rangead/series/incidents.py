@@ -82,8 +82,10 @@ class Incidents:
     @property
     def found(self) -> list[Incident]:
         """Normal data has flags too, at the false-alarm rate. Those are mild and soon over."""
-        least = STRONG * self.guard.threshold
-        return [each for each in self._all if (each.peak or 0) >= least or each.flagged >= self.longest]
+        return list(filter(self.stands_out, self._all))
+
+    def stands_out(self, incident: Incident) -> bool:
+        return (incident.peak or 0) >= STRONG * self.guard.threshold or incident.flagged >= self.longest
 
     def with_silences(self, silences: list[Silence]) -> list[Incident]:
         quiet = [Incident(name, "silence", after, until) for name, after, until in silences]
@@ -130,7 +132,11 @@ class Incidents:
         """Each sensor that the `strongest` step blames, at its worst reading in the `extent` of the incident."""
         source, usual, steps, (place,) = self.source, self.guard.fitted.usual, strongest.steps, strongest.places
         if failed := list(compress(source.checks, steps.log.failed[place])):
-            return [Reason(check.name, "an odd value", check.usual(False)) for check in failed]
+            # The steps that waited have no cells any more, so only a sensor's reading can be shown.
+            shown = dict(
+                zip((sensor.name for sensor in source.sensors), steps.log.readings[place].tolist(), strict=True)
+            )
+            return [Reason(check.name, shown.get(check.name, "an odd value"), check.usual(False)) for check in failed]
         assert usual
         compared = np.append(place, extent[abs(extent - place) <= MOST_COMPARED // 2])
         bands, readings, reasons = source.bands(steps.lines, compared, usual), steps.log.readings[compared], []

@@ -21,12 +21,12 @@ class Snapshots:
     ends: np.ndarray  # of each machine's steps in the log
     log: Log
     valid_until: np.ndarray  # the moment of the step that came next; infinite if none has
-    incidents: np.ndarray  # [machine, start or moment of the last flag], or NaN
+    incidents: np.ndarray  # [machine, its start, the moment of its last flag, or its flagged steps]; or NaN
 
     def __post_init__(self) -> None:
         counts = {len(self.keys), len(self.ends), len(self.valid_until), len(self.incidents)}
         sizes = np.diff(self.ends, prepend=0)
-        if len(counts) > 1 or self.incidents.shape[1] != 2 or (sizes < 0).any() or sizes.sum() != len(self.log):
+        if len(counts) > 1 or self.incidents.shape[1] != 3 or (sizes < 0).any() or sizes.sum() != len(self.log):
             raise ValueError("the machines' histories do not fit together")
 
 
@@ -34,7 +34,7 @@ class Snapshots:
 class Snapshot:
     tail: Log
     valid_until: float
-    incident: tuple[float, float]
+    incident: tuple[float, float, float]
 
 
 class Memory:
@@ -47,19 +47,24 @@ class Memory:
 
     def recall(self, key: str, first: float) -> Log | None:
         """The steps that came just before the moment `first`."""
-        found = Snapshot(self._no_steps, first, (np.nan, np.nan))
+        found = Snapshot(self._no_steps, first, (np.nan,) * 3)
         for snapshot in filter(None, (self.earlier.get(key), self.latest.get(key))):
             if next(iter(snapshot.tail.moments), -np.inf) < first <= snapshot.valid_until:
-                (start, until), offset = snapshot.incident, (snapshot.tail.clock - snapshot.tail.moments)[-1:].sum()
-                incident = (start, min(until, first)) if start < first + offset else found.incident
+                (start, until, flagged), offset = (
+                    snapshot.incident,
+                    (snapshot.tail.clock - snapshot.tail.moments)[-1:].sum(),
+                )
+                incident = (start, min(until, first), flagged) if start < first + offset else found.incident
                 found = Snapshot(snapshot.tail[snapshot.tail.moments < first], first, incident)
                 break
         else:
             if key in self.latest:
                 note("The state has no history from just before these rows, so they start afresh.")
         if self.incidents and not np.isnan(found.incident[0]):
-            start, until = found.incident
-            self.incidents.latest[key] = Incident("", "anomaly", start, start, is_certain=True, until=until)
+            start, until, flagged = found.incident
+            self.incidents.latest[key] = Incident(
+                "", "anomaly", start, start, is_certain=True, until=until, flagged=int(flagged)
+            )
         self._used[key] = found
         return found.tail
 
@@ -68,8 +73,10 @@ class Memory:
         latest, earlier = dict(self.latest), dict(self.earlier)
         for key, machine in stream.machines.items():
             if key not in latest or machine.tail.moments[-1] >= latest[key].tail.moments[-1]:
-                incident = self.incidents and self.incidents.latest.get(key)
-                ends = (incident.start or 0.0, incident.until) if incident else self._used[key].incident
+                ends = self._used[key].incident
+                if self.incidents and (incident := self.incidents.latest.get(key)):
+                    flagged = self.incidents.longest if self.incidents.stands_out(incident) else incident.flagged
+                    ends = incident.start or 0.0, incident.until, flagged
                 latest[key], earlier[key] = Snapshot(machine.tail, np.inf, ends), self._used[key]
         return self._packed(latest), self._packed(earlier)
 
@@ -85,7 +92,7 @@ class Memory:
             np.cumsum(list(map(len, tails)), dtype=np.int64),
             Log.join([self._no_steps, *tails]),
             np.array([snapshot.valid_until for snapshot in snapshots.values()]),
-            np.reshape([snapshot.incident for snapshot in snapshots.values()], (-1, 2)),
+            np.reshape([snapshot.incident for snapshot in snapshots.values()], (-1, 3)),
         )
 
     def _unpacked(self, saved: Snapshots) -> dict[str, Snapshot]:

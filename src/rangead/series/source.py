@@ -24,6 +24,7 @@ from rangead.series.times import read_moments
 from rangead.tables.columns import DATE, Column, date_parts, stand_ins_of
 from rangead.tables.source import NetworkSource, Rows
 
+GROSS = 1e4  # deviations
 BATCH_VALUES = 2**21  # of filters and patterns, which are several times as many as the readings
 
 
@@ -95,9 +96,9 @@ class SeriesSource(NetworkSource):
     def stream(self) -> Stream:
         return Stream(self)
 
-    def read(self, table: pl.DataFrame, cells: CellReader, first: int = 0) -> Log:
-        """In the order of the rows. Without a time, they count from `first`."""
-        moments, clock = self.moments(table, cells, first)
+    def read(self, table: pl.DataFrame, cells: CellReader) -> Log:
+        """In the order of the rows."""
+        moments, clock = self.moments(table, cells)
         readings, failed = readings_of(table, self.sensors, cells), self.failures(table, cells)
         failed, names = np.empty((len(table), 0), bool) if failed is None else failed, [s.name for s in self.sensors]
         for index, check in enumerate(self.checks):
@@ -105,10 +106,10 @@ class SeriesSource(NetworkSource):
                 failed[:, index] = check.outside(readings[:, names.index(check.name)], moments)
         return Log(moments, clock, readings, failed)
 
-    def moments(self, table: pl.DataFrame, cells: CellReader, first: int = 0) -> tuple[np.ndarray, np.ndarray]:
+    def moments(self, table: pl.DataFrame, cells: CellReader) -> tuple[np.ndarray, np.ndarray]:
         if self.time:
             return read_moments(table, self.time, self.dated, cells)
-        return (np.arange(first, first + len(table), dtype=float),) * 2
+        return (np.arange(len(table), dtype=float),) * 2
 
     def batches(self, data: Any, action: str) -> Iterator[Rows]:
         """In the order of the rows given."""
@@ -165,10 +166,13 @@ class SeriesSource(NetworkSource):
             [self.scaling.restore(self._by_sensor[at], float(end(usual.values[:, at]))) for at in firsts]
             for end in (np.min, np.max)
         ]
-        bands[:, -1] = np.array(ends)[:, None, : len(self.sensors)] + lines.values[:, places].T - outputs[:, :, 0]
+        values = lines.values[:, places].T
+        with np.errstate(invalid="ignore"):  # a reading that is not finite needs no band
+            bands[:, -1] = np.array(ends)[:, None, : len(self.sensors)] + (values - outputs[:, :, 0])
         if self.patterns:
             _, expected, reach = self.patterns.fit(self.fleet, self.filters, lines, places, outputs)
-            expected[RELATION] += 0 if len(self.sensors) > 1 else np.nan
+            # One sensor has no relations, and a gross reading drowns its relation in rounding.
+            expected[RELATION, (abs(values) > GROSS) | (len(self.sensors) == 1)] = np.nan
             bands[:, :-1] = expected - reach, expected + reach
         bands = bands * self.fleet.scale[entries] + self.fleet.centre[entries]
         # A sensor that is usually not negative is not expected to be.

@@ -38,8 +38,8 @@ class Reader(Protocol):
     def sensors(self) -> Sequence[Any]: ...
     @property
     def left_out(self) -> Sequence[Any]: ...
-    def read(self, table: pl.DataFrame, cells: CellReader, first: int = 0) -> Log: ...
-    def moments(self, table: pl.DataFrame, cells: CellReader, first: int = 0) -> tuple[np.ndarray, np.ndarray]: ...
+    def read(self, table: pl.DataFrame, cells: CellReader) -> Log: ...
+    def moments(self, table: pl.DataFrame, cells: CellReader) -> tuple[np.ndarray, np.ndarray]: ...
 
 
 class Silence(NamedTuple):
@@ -111,7 +111,7 @@ class Stream:
 
     def _advance(self, table: pl.DataFrame, cells: CellReader, is_last: bool) -> Steps:
         source, fleet = self.source, self.source.fleet
-        new = source.read(table, cells, self._rows)
+        new = source.read(table, cells)
         found = arrange(table, fleet.by, new.moments, source.dated)
         self._tell(table, new, found, cells)
         added = {
@@ -122,8 +122,13 @@ class Stream:
             added = {key: (machine.name, found.order[:0]) for key, machine in self.machines.items()} | added
         parts, stretches, places, start = [new[:0]], [], np.empty(len(table), np.int64), 0
         for key, (name, rows) in added.items():
-            machine = self.machines.get(key) or self._met(key, name, new[rows[:1]])
-            parts += [machine.tail, new[rows]]
+            steps, machine = new[rows], self.machines.get(key)
+            if not source.time:  # each machine counts its own steps
+                steps.moments[:] = steps.clock[:] = np.arange(len(rows)) + (
+                    machine.tail.moments[-1] + 1 if machine else 0
+                )
+            machine = machine or self._met(key, name, steps[:1])
+            parts += [machine.tail, steps]
             first = start + len(machine.tail)
             stretches.append(Stretch(machine.name, start, first, start := first + len(rows)))
             places[rows] = np.arange(first, start)
@@ -168,6 +173,7 @@ class Stream:
             note_new_machines(new)
         if not self._rows:
             self.silences.append(Silence("", None, None))
+        if not (self._rows and self.source.time):
             return
         ends = {key: (machine.tail.moments[-1], machine.tail.clock[-1]) for key, machine in self.machines.items()}
         start, end = self._start, max(ends.values())
