@@ -15,7 +15,7 @@ from rangead.series.log import Log
 ANY = 0  # the entry of a single series; in a fleet, that of any machine which has none
 # A level that moved by w deviations between these parts of the history will move further, so it is free within
 # SLACK * w**3 of them. A slack that would come to less than LEAST_SLACK is one of chance, and the level counts.
-WANDER_PARTS, SLACK, LEAST_SLACK = 6, 30, 2.5
+WANDER_PARTS, SLACK, LEAST_SLACK = 6, 30, 6
 # A sensor is trending if its level moved by so much, and no more than this share of that was beside a straight line.
 TRENDING, STEADY = 0.5, 0.15
 NEW_MACHINE_REACH = 4  # times as far from the fleet's middle as any known machine's level
