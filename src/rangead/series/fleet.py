@@ -13,9 +13,10 @@ from rangead.kernels.threads import inline_kernel
 from rangead.series.log import Log
 
 ANY = 0  # the entry of a single series; in a fleet, that of any machine which has none
-# A level that moved by w deviations between these parts of the history will move further, so it is free within
-# SLACK * w**3 of them. A slack that would come to less than LEAST_SLACK is one of chance, and the level counts.
+# A level that moved by w deviations between these parts of the history will move further, so it gets a slack of
+# SLACK * w**3 of them. One that would come to less than LEAST_SLACK may be chance, and is none.
 WANDER_PARTS, SLACK, LEAST_SLACK = 6, 30, 6
+AT_SLACK = 3  # a level is shrunk so that the end of its slack counts as so many deviations
 # A sensor is trending if its level moved by so much, and no more than this share of that was beside a straight line.
 TRENDING, STEADY = 0.5, 0.15
 NEW_MACHINE_REACH = 4  # times as far from the fleet's middle as any known machine's level
@@ -41,7 +42,7 @@ class Fleet:
     longest_gap: np.ndarray  # a longer one is a silence, after which history starts afresh
     centre: np.ndarray
     scale: np.ndarray
-    slack: np.ndarray  # how far the recent level may lie from a normal one
+    slack: np.ndarray  # how far the recent level may lie from a normal one; infinite for a trend
     levels: np.ndarray  # [machine, level, sensor]: the normal ones, of which the first is 0
 
     def __post_init__(self) -> None:
@@ -107,7 +108,7 @@ def allow(recent: np.ndarray, levels: np.ndarray, slack: np.ndarray, out: np.nda
     for sensor in range(len(recent)):
         level = levels[nearest, sensor]
         offset = recent[sensor] - level if np.isfinite(recent[sensor]) else 0.0
-        out[sensor] = level + min(max(offset, -slack[sensor]), slack[sensor])
+        out[sensor] = level + min(max(offset, -slack[sensor]), slack[sensor]) * max(0.0, 1 - AT_SLACK / slack[sensor])
 
 
 def longest_gap(moments: np.ndarray, dated: bool) -> float:
