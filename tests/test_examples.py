@@ -17,7 +17,7 @@ import tiny_apps as tiny
 import torch
 from fastapi.testclient import TestClient
 from models import hugging_face, mlp, stages, texts
-from samples import orders, sensors
+from samples import orders, sensors, stores
 from transformers import BertModel, pipeline
 
 import rangead
@@ -72,6 +72,7 @@ def run_page(page, cli):
     orders(seed=1).with_columns(fraud=pl.col("total") > 2000).write_csv("new.csv")
     sensors().write_csv("history.csv")
     sensors(300, seed=1).write_csv("today.csv")
+    stores(9).write_csv("fleet.csv")
     np.save("normal.npy", names["normal_data"].numpy())
     Path("folder").mkdir()
     new_table.write_parquet("folder/0.parquet")
