@@ -64,6 +64,8 @@ def _write_csv(frames: Iterable[pl.DataFrame], file: IO[bytes], suffix: str, sou
             header = source.header * extends
             names = _for_csv(pl.Series([*header, *frame.columns[len(header) :]]))
             _append(names.to_frame().transpose(), file, separator, False)
+        if not extends:  # our own times are written as a spreadsheet reads them
+            frame = frame.with_columns(pl.col(pl.Datetime).dt.strftime("%F %T%.f"))
         _append(pl.DataFrame([_for_csv(column) for column in frame]), file, separator, decimal_comma)
 
 

@@ -65,6 +65,6 @@ def _close_views(incidents: Incidents, steps: Steps, incident: Incident) -> list
     for index in (names.index(reason.column) for reason in incident.reasons if reason.column in names):
         readings, its_bands = steps.log.readings[places, index], bands[..., index]
         outside = wording.excess(readings, its_bands)[:, during]
-        band = max(range(len(outside)), key=lambda at: (outside[at].clip(0).sum(), outside[at].max()))
+        band = wording.clearest(np.where(outside.max(axis=1) > 0, outside.clip(0).sum(axis=1), outside.max(axis=1)))
         charts.append(timeline(names[index], steps.log.clock[places], readings, during, label, its_bands[:, band]))
     return charts

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from rangead.explanations import Reason, range_text
-from rangead.series.patterns import Kind
+from rangead.series.patterns import SHAPE, Kind
 from rangead.tables.columns import Column
 
 # For the bands of the patterns, and then for that of all normal readings.
@@ -34,6 +34,12 @@ def excess(readings: np.ndarray, bands: np.ndarray) -> np.ndarray:
         )
 
 
+def clearest(outside: np.ndarray) -> int:
+    """The band that is left furthest. An odd reading pulls its shape along, so that band is the last choice."""
+    is_shape = np.arange(len(outside)) == SHAPE
+    return int(np.where(is_shape & (outside[~is_shape].max() > 0), -np.inf, outside).argmax())
+
+
 def reason(
     sensor: Column, reading: float, cell: Any, bands: np.ndarray, kinds: Sequence[Kind], misfits: np.ndarray
 ) -> Reason:
@@ -46,7 +52,7 @@ def reason(
     if len(kinds) and misfits[-1]:
         return Reason(sensor.name, cell, STUCK)
     if (outside := excess(np.array(reading), bands)).max() > 0:
-        band = int(outside.argmax())
+        band = clearest(outside)
         return Reason(sensor.name, cell, BANDS[band].format(range_text(reading, bands[0, band], bands[1, band], cell)))
     windows = [(misfit, kind) for misfit, kind in zip(misfits, kinds, strict=True) if kind.span > 1 and misfit > 1]
     if len(kinds) and misfits[0] > SUDDEN:
