@@ -26,17 +26,17 @@ def windows(readings: np.ndarray, width: int, points: int) -> np.ndarray:
 
 def against_knn(sensors: int, size: int) -> list:
     history, later = np.split(waves(2 * size, sensors), 2)
-    guard = rangead.SeriesDetector().fit(history[:500])
+    guard = rangead.SeriesDetector().fit(history)  # and compiles the kernels
     seconds, _ = once(guard.fit, history)
     cuts = [(shapes.width, shapes.means.shape[2]) for shapes in guard.source.patterns.shapes]
     peers = [(KNN(n_neighbors=1).fit(windows(history, *cut)), windows(later, *cut)) for cut in cuts]
     samples = pl.DataFrame(later[:1000], [sensor.name for sensor in guard.source.sensors], orient="row").to_dicts()
-    ours, theirs, hindsight, live = medians(
+    ours, theirs, hindsight = medians(
         partial(guard.report, later),
         lambda: [peer.decision_function(rows) for peer, rows in peers],
         partial(guard.report, later, hindsight=True),
-        lambda: list(map(guard.update, samples)),
     )
+    (live,) = medians(lambda: list(map(guard.update, samples)))
     of_a_step = (
         duration(ours / size),
         f"{theirs / ours:.0f}×",
