@@ -3,7 +3,7 @@ import copy
 import numpy as np
 import polars as pl
 import pytest
-from samples import on_days, store, stores, where
+from samples import changed, on_days, store, stores, where
 
 import rangead
 
@@ -121,6 +121,14 @@ def test_a_log_in_pieces_gives_what_it_gives_whole(guard, cli, monkeypatch):
             assert pl.read_parquet("out.parquet")["score"].to_list() == guard.report(rows).score.tolist()
         found, whole = pl.read_parquet("incidents.parquet"), guard.incidents(log)
         assert len(whole) == 1 and found.drop("peak", "sensors").equals(whole.drop("peak", "sensors"))
+
+
+def test_a_fault_in_a_later_piece_has_its_own_row_number(guard, later, cli, monkeypatch):
+    guard.save("guard")
+    monkeypatch.setattr("rangead.series.stream.PIECE_CELLS", 1)
+    for index, part in enumerate(changed(later, 900, time="noon").iter_slices(300)):
+        part.write_csv(f"{index}.csv")
+    assert "Row 901 has 'noon'" in cli("score", "guard", "*.csv", code=1).err
 
 
 def test_without_a_time_each_machine_counts_its_own_steps():

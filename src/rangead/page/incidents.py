@@ -56,7 +56,7 @@ def _close_views(incidents: Incidents, steps: Steps, incident: Incident) -> list
     source, usual = incidents.source, incidents.guard.fitted.usual
     _, start, _, stop = next(stretch for stretch in steps.stretches if stretch.name == incident.who)
     clock = steps.log.clock[start:stop]
-    first, last = start + np.flatnonzero((clock >= incident.start) & (clock <= incident.end))[[0, -1]]
+    first, last = start + np.flatnonzero(np.isin(clock, [incident.start or 0, incident.end or 0]))[[0, -1]]
     around = max(FEWEST_AROUND, (last - first) // 2)
     places = np.arange(max(start, first - around), min(stop, last + around + 1))
     assert usual

@@ -50,10 +50,8 @@ class Memory:
         found = Snapshot(self._no_steps, first, (np.nan,) * 3)
         for snapshot in filter(None, (self.earlier.get(key), self.latest.get(key))):
             if next(iter(snapshot.tail.moments), -np.inf) < first <= snapshot.valid_until:
-                (start, until, flagged), offset = (
-                    snapshot.incident,
-                    (snapshot.tail.clock - snapshot.tail.moments)[-1:].sum(),
-                )
+                start, until, flagged = snapshot.incident
+                offset = (snapshot.tail.clock - snapshot.tail.moments)[-1:].sum()  # a start is on the local clock
                 incident = (start, min(until, first), flagged) if start < first + offset else found.incident
                 found = Snapshot(snapshot.tail[snapshot.tail.moments < first], first, incident)
                 break
@@ -97,10 +95,8 @@ class Memory:
 
     def _unpacked(self, saved: Snapshots) -> dict[str, Snapshot]:
         # A guard that was fitted again may have other checks, and earlier steps are not judged again.
-        log, starts = (
-            replace(saved.log, failed=np.zeros((len(saved.log), len(self.source.checks)), bool)),
-            [0, *saved.ends],
-        )
+        log = replace(saved.log, failed=np.zeros((len(saved.log), len(self.source.checks)), bool))
+        starts = [0, *saved.ends]
         return {
             key: Snapshot(log[starts[at] : starts[at + 1]], saved.valid_until[at], tuple(saved.incidents[at]))
             for at, key in enumerate(saved.keys)

@@ -1,6 +1,7 @@
 """Reading a log piece by piece, so that each machine's steps follow its history."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any, NamedTuple, Protocol
@@ -99,15 +100,17 @@ class Stream:
         if not isinstance(data, TableFile) or not all(path.is_file() or path.is_dir() for path in data.paths):
             return False
         cells, names = CellReader(source.spelling), [sensor.name for sensor in source.sensors]
-        with silenced():
-            for table in replace(data).batches(cells, names, "Checking the order") if source.time else ():
-                moments = source.moments(table, cells)[0]
+        # A fault is left to the reading of the whole, which has the right number for its row and all dates to go by.
+        with silenced(), suppress(ValueError):
+            for table in replace(data).batches(cells, names, "Checking the order"):
+                moments = source.moments(table, cells)[0] * bool(source.time)
                 found = arrange(table, source.fleet.by, moments, source.dated)
                 for name, (start, stop) in zip(found.names, pairwise(found.edges), strict=True):
                     if not found.is_sorted or moments[found.order[start]] < latest.get(key_of(name), -np.inf):
                         return False
                     latest[key_of(name)] = moments[found.order[stop - 1]]
-        return True
+            return True
+        return False
 
     def _advance(self, table: pl.DataFrame, cells: CellReader, is_last: bool) -> Steps:
         source, fleet = self.source, self.source.fleet
@@ -124,9 +127,8 @@ class Stream:
         for key, (name, rows) in added.items():
             steps, machine = new[rows], self.machines.get(key)
             if not source.time:  # each machine counts its own steps
-                steps.moments[:] = steps.clock[:] = np.arange(len(rows)) + (
-                    machine.tail.moments[-1] + 1 if machine else 0
-                )
+                counted = machine.tail.moments[-1] + 1 if machine else 0
+                steps.moments[:] = steps.clock[:] = counted + np.arange(len(rows))
             machine = machine or self._met(key, name, steps[:1])
             parts += [machine.tail, steps]
             first = start + len(machine.tail)
