@@ -30,8 +30,9 @@ class Hindsight:
         self.penalties = np.where(self.checked[:, None], np.vstack(penalties), 0).T
         starts = np.flatnonzero((self.history == 0) | (np.diff(places, prepend=-1) != 1))
         rows = np.arange(len(places))
-        # How many steps follow each without a fresh start.
+        # How many steps follow each without a fresh start, and how many come before it.
         self.ahead = np.append(starts, len(rows))[np.searchsorted(starts, rows, "right")] - 1 - rows
+        self.behind = rows - starts[np.searchsorted(starts, rows, "right") - 1]
         # The kind of misfit that each term reads, if it reads just one.
         kinds = {kind.name: kind for kind in source.kinds}
         at = {span.start: kinds.get(tap.name) for tap, span in zip(detector.taps, detector.layout.peaks, strict=True)}
@@ -63,7 +64,9 @@ class Hindsight:
             while covered < kind.span:
                 further = min(covered, kind.span - covered)
                 levels, covered = np.minimum(levels, levels[rows + np.minimum(further, self.ahead)]), covered + further
-            return np.where(self.checked, sign * levels, 0)
+            # Near the end, windows that have yet to come might clear a step, so earlier ones stand in for them.
+            lacking = np.clip(kind.span - 1 - self.ahead, 0, self.behind) * (sign > 0)
+            return np.where(self.checked, sign * levels[rows - lacking], 0)
 
         return self._flags(self._scores(least))
 
