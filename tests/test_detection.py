@@ -141,7 +141,7 @@ def test_fusing_by_rarity_keeps_a_long_tail_from_owning_the_threshold(monkeypatc
     rows[:, 11] = random.pareto(0.7, 2200) * (random.random(2200) < 0.1)
     caught = on_table(rows[:2000], rows[2000:])
     by_rarity = caught()
-    monkeypatch.setattr(fusion, "_curve", lambda _: np.array([[0, 1, 100], [0, 1, 100]]))
+    monkeypatch.setattr(fusion, "_curve", lambda *_: np.array([[0, 1, 100], [0, 1, 100]]))
     assert by_rarity >= 0.8 and caught() <= by_rarity - 0.25
 
 

@@ -191,3 +191,9 @@ def test_gaps_that_the_history_has_are_no_silence():
     guard = rangead.SeriesDetector("time").fit(log)
     assert "silence" not in guard.incidents(log)["kind"]
     assert guard.incidents(pl.concat([log[:500], log[900:]]))["kind"].to_list().count("silence") == 1
+
+
+def test_a_low_rate_gets_as_many_steps_as_it_needs(monkeypatch):
+    monkeypatch.setattr("rangead.series.rehearsal.MOST_JUDGED", 1000)
+    monkeypatch.setattr("rangead.series.fitting.MOST_ROWS", 500)
+    assert rangead.SeriesDetector(false_alarm_rate=5e-4).fit(noise(5000, 0)).false_alarm_rate_ == 5e-4

@@ -118,7 +118,8 @@ def _rehearsal(history: History, settings: Settings) -> tuple[Rehearsal, SharedL
         shapes = tuple(learn_shapes(known, steps, *each, len(edges), random) for each in reversed(lengths.items()))
         return learn_forecast(known, steps), shapes
 
-    return Rehearsal(fleet, lines, spans, max(*lengths, WINDOW), random), shared, origins
+    needed = rows_needed(settings) * (1 + bool(fleet.by))  # half of a fleet's steps may be stand-ins
+    return Rehearsal(fleet, lines, spans, max(*lengths, WINDOW), random, needed), shared, origins
 
 
 def _source(

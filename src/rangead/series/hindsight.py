@@ -57,9 +57,8 @@ class Hindsight:
         rows = np.arange(len(self.ahead))
 
         def least(levels: np.ndarray, kind: Kind) -> np.ndarray:
-            sign = (
-                -1 if kind.role == "stuck" else 1
-            )  # every step of a stuck window is stuck, so there one window is enough
+            # Every step of a stuck window is stuck, so there one window is enough.
+            sign = -1 if kind.role == "stuck" else 1
             levels, covered = np.where(self.checked, sign * levels, np.inf), 1
             while covered < kind.span:
                 further = min(covered, kind.span - covered)

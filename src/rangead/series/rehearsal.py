@@ -41,6 +41,7 @@ class Rehearsal:
     spans: list[tuple[int, int, int]]  # as `Fleet.lines` took them
     window: int
     random: np.random.Generator
+    needed: int = 0  # steps that a low false-alarm rate asks for
 
     @cached_property
     def parts(self) -> np.ndarray:
@@ -51,7 +52,7 @@ class Rehearsal:
     def judged(self) -> np.ndarray:
         """Evenly spaced steps."""
         most = np.clip(JUDGED_VALUES // (16 * len(self.lines.values)), FEWEST_JUDGED, MOST_JUDGED)
-        each = max(FEWEST_OF_A_MACHINE, most // len(self.spans))
+        each = max(FEWEST_OF_A_MACHINE, max(most, 2 * self.needed) // len(self.spans))
         # The spacing is uneven, so that it keeps to no phase of a cycle.
         offsets = np.random.default_rng(0).random(each)
         picks = (start + (np.arange(each) + offsets) * (stop - start) // each for _, start, stop in self.spans)
@@ -86,10 +87,8 @@ class Rehearsal:
         fleet, lines, judged, machines = self.fleet, self.lines, self.judged, len(self.fleet.names)
         outputs, entries = filters.apply(fleet, self.drifted, judged), lines.entries[judged]
         levels = outputs[:, :, [filters.of_level[span] for span in RELATED_SPANS]].swapaxes(1, 2)
-        still, settled = (
-            longest_still(lines, machines),
-            lines.history[judged] >= min(RELATED_SPANS[-1], lines.history.max() // 4),
-        )
+        still = longest_still(lines, machines)
+        settled = lines.history[judged] >= min(RELATED_SPANS[-1], lines.history.max() // 4)
 
         def learnt(taught: np.ndarray) -> Patterns:
             (forecast, shapes), used = shared(taught), taught[judged] & settled
@@ -101,10 +100,8 @@ class Rehearsal:
         patterns = learnt(np.ones(len(self.parts), bool))
         misfits = np.empty((len(patterns.kinds), *outputs.shape[:2]), np.float32)
         for part in range(PARTS):
-            held = self.parts[judged] == part
-            misfits[:, held] = learnt(self.taught(part)).fit(fleet, filters, self.drifted, judged[held], outputs[held])[
-                0
-            ]
+            held, others = self.parts[judged] == part, learnt(self.taught(part))
+            misfits[:, held] = others.fit(fleet, filters, self.drifted, judged[held], outputs[held]).misfits
         units = _units(patterns, misfits, entries)
         return replace(patterns, units=units), outputs, misfits / units[:, entries]
 
