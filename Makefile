@@ -6,12 +6,15 @@ unexport PYTHONDONTWRITEBYTECODE
 # The two test processes share the cores, so idle threads must not spin.
 SHARING := OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1
 
-.PHONY: demo test lint
+.PHONY: demo test test-all lint
 
 demo: .venv/has-torch
 	$(BIN)/rangead demo
 
 test: .venv/has-dev
+	$(SHARING) $(BIN)/pytest -n 2 --dist loadfile -m "not thorough"
+
+test-all: .venv/has-dev
 	$(SHARING) $(BIN)/pytest -n 2 --dist loadfile
 
 lint: .venv/has-dev

@@ -60,7 +60,12 @@ TABLES = {
 }
 
 
-@pytest.mark.parametrize("name", TABLES)
+VARIANTS = ("a word in a number column", "rows ten times", "a frequent row among copies")
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.thorough) if name in VARIANTS else name for name in TABLES]
+)
 def test_tables(name):
     make, rows, copies = TABLES[name]
     rates = []
@@ -73,7 +78,7 @@ def test_tables(name):
     assert_holds(rates)
 
 
-@pytest.mark.parametrize("rows", [50, 150, 600])
+@pytest.mark.parametrize("rows", [50, 150, pytest.param(600, marks=pytest.mark.thorough)])
 def test_with_few_rows_all_of_them_set_the_threshold(rows):
     """One hold-out of a fifth would leave the real rate several times as unsure."""
     rates, stated = [], []
@@ -118,7 +123,7 @@ def test_outright_alarms_on_normal_data_are_in_the_stated_rate():
         assert monitor(torch.full((1, 8), 9.0))[1].is_anomaly
 
 
-@pytest.mark.parametrize("copies", [2, 10])
+@pytest.mark.parametrize("copies", [2, pytest.param(10, marks=pytest.mark.thorough)])
 def test_copies_in_a_models_data(copies):
     model, rates = mlp(10, 64), []
     for seed in range(FITS):
@@ -143,7 +148,7 @@ def sentences(rows, pad=0):
     return {"ids": torch.randint(1, 500, mask.shape) * mask, "mask": mask}
 
 
-@pytest.mark.parametrize("rows", [1500, 6000])
+@pytest.mark.parametrize("rows", [1500, pytest.param(6000, marks=pytest.mark.thorough)])
 def test_each_fifth_of_text_lengths(rows):
     model, rates, new = Bag(), [], sentences(10_000)
     fifths = new["mask"].sum(1).argsort().chunk(5)

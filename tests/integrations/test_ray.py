@@ -85,7 +85,7 @@ def test_the_command_scores_a_folder(ray, cli):
     assert pl.read_parquet("out").sort("order_id").equals(pl.read_parquet("single.parquet"))
 
 
-@pytest.mark.parametrize("options", [{}, {"contamination": 0.1}])
+@pytest.mark.parametrize("options", [pytest.param({}, marks=pytest.mark.thorough), {"contamination": 0.1}])
 def test_a_table_fits_to_the_same_bits_as_on_one_machine(ray, options):
     table = orders(3000)
     dataset = ray.data.from_arrow([part.to_arrow() for part in table.iter_slices(700)]).map_batches(
@@ -110,7 +110,9 @@ def test_workers_fit_and_score_under_the_callers_autocast(ray):
     np.testing.assert_allclose(np.sort(scored["score"]), np.sort(expected.score), atol=1e-3)
 
 
-@pytest.mark.parametrize("page", [ROOT / "docs" / "ray.md", RELEASED / "ray" / "ray.md"])
+@pytest.mark.parametrize(
+    "page", [pytest.param(ROOT / "docs" / "ray.md", marks=pytest.mark.thorough), RELEASED / "ray" / "ray.md"]
+)
 def test_the_docs(page, ray, cli):
     assert run_page(page, cli)
 

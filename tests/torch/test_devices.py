@@ -43,7 +43,7 @@ def test_inductor_fuses_the_same_rule():
         assert_same_report(torch.compile(monitor, fullgraph=True)(x)[1], monitor(x)[1])
 
 
-@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("strict", [False, pytest.param(True, marks=pytest.mark.thorough)])
 def test_exports(guarded, strict):
     monitor, data = guarded
     program, batch = torch.export.export(monitor, (), data(5), strict=strict), data(5)

@@ -10,7 +10,7 @@ def sorted_by_class(rows):
     return torch.randn(rows, 8) + 3 * torch.arange(4).repeat_interleave(rows // 4)[:, None]
 
 
-@pytest.mark.parametrize(("rows", "rate"), [(100, 0.05), (600, 0.01)])
+@pytest.mark.parametrize(("rows", "rate"), [(100, 0.05), pytest.param(600, 0.01, marks=pytest.mark.thorough)])
 def test_false_alarm_rate_holds_over_200_fits(method, rows, rate):
     model, rates = mlp(width=64), []
     for seed in range(200):
